@@ -1,7 +1,19 @@
-"""Fused ops for Counterfactual-CAM. Each has a Triton path and a CPU path: see docs/kernels.md."""
+"""Fused ops for Counterfactual-CAM, each with a Triton and a CPU path: see docs/kernels.md and boxes.md."""
 
 from ccl_kernels.backend import Backend, resolve_backend
+from ccl_kernels.boxes import BestIoU, Interpolation, best_iou, cam_boxes, score_maps
 from ccl_kernels.decouple import decouple_loss
 from ccl_kernels.pairing import pair_cross_entropy, pair_entropy
 
-__all__ = ["Backend", "decouple_loss", "pair_cross_entropy", "pair_entropy", "resolve_backend"]
+__all__ = [
+    "Backend",
+    "BestIoU",
+    "Interpolation",
+    "best_iou",
+    "cam_boxes",
+    "decouple_loss",
+    "pair_cross_entropy",
+    "pair_entropy",
+    "resolve_backend",
+    "score_maps",
+]

@@ -1,7 +1,9 @@
 """The public box functions: argument checks, and the custom ops that choose a path."""
 
+import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from ccl_kernels.backend import Backend, resolve_backend
 
 Interpolation = Literal["bicubic", "bilinear"]
 
-MAX_SIDE = 4096
+MAX_SIDE = 2048  # the most at which a map's seeds can be numbered in 32 bits
 LEVELS = 256
 
 
@@ -52,7 +54,8 @@ def cam_boxes(
 
     Float `maps` [N, h, w] are reduced to the 8 bits of `score_maps(...) * 255`; uint8 maps [N, H, W] are
     used as they are. Foreground is `value > int(t * maximum)`, in float64, where `thresholds` gives t
-    for all maps or, as [N], for each. x1 and y1 lie one past the contour, clipped to the last pixel.
+    for all maps or, as [N], for each; t is clipped to [0, 1]. x1 and y1 lie one past the contour, but no
+    further than the last pixel.
     """
     _check_maps(maps, size, interpolation)
     if not isinstance(thresholds, Tensor):
@@ -112,44 +115,55 @@ def _eight_bits(maps: Tensor, size: tuple[int, int], interpolation: str, path: s
     return _score_maps(maps.detach(), *size, interpolation == "bicubic", torch.uint8, path)
 
 
-def _module(path: str) -> ModuleType:
+def _module(path: str, triton_module: str) -> ModuleType:
     """Imported late, so that neither path needs the other's library."""
-    if path == "triton":
-        from ccl_kernels.boxes import gpu
-
-        return gpu
-    from ccl_kernels.boxes import cpu
-
-    return cpu
+    return importlib.import_module(f"ccl_kernels.boxes.{triton_module if path == 'triton' else 'opencv'}")
 
 
-@torch.library.custom_op("ccl::score_maps", mutates_args=())
+def _custom_op(function: Callable[..., Any]) -> Any:
+    """As `torch.library.custom_op`, whose first call would spend seconds importing the compiler."""
+    name = function.__name__.lstrip("_")
+    torch.library.define(f"ccl::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"ccl::{name}", "default", function)
+    return getattr(torch.ops.ccl, name).default
+
+
+def _on_device_of(tensor: Tensor) -> torch.cuda.device:
+    """Triton launches on the current GPU, which need not be the tensor's."""
+    return torch.cuda.device(tensor.get_device())
+
+
+@_custom_op
 def _score_maps(maps: Tensor, height: int, width: int, cubic: bool, dtype: torch.dtype, path: str) -> Tensor:
-    return _module(path).score_maps(maps, height, width, cubic, dtype).to(maps.device)
+    with _on_device_of(maps):
+        return _module(path, "resize").score_maps(maps, height, width, cubic, dtype).to(maps.device)
 
 
-@torch.library.custom_op("ccl::cam_boxes", mutates_args=())
+@_custom_op
 def _cam_boxes(images: Tensor, thresholds: Tensor, path: str) -> Tensor:
-    return _module(path).cam_boxes(images, thresholds).to(images.device)
+    levels = (thresholds.nan_to_num(1).clamp(0, 1) * images.amax((1, 2))).int()
+    with _on_device_of(images):
+        return _module(path, "contours").boxes_at(images, levels).to(images.device)
 
 
-@torch.library.custom_op("ccl::best_iou", mutates_args=())
+@_custom_op
 def _best_iou(images: Tensor, true_boxes: Tensor, levels: Tensor, path: str) -> tuple[Tensor, Tensor]:
-    of_largest, of_any = _module(path).best_iou(images, true_boxes, levels)
+    with _on_device_of(images):
+        of_largest, of_any = _module(path, "contours").best_iou(images, true_boxes, levels)
     return of_largest.to(images.device), of_any.to(images.device)
 
 
-@_score_maps.register_fake
+@torch.library.register_fake(_score_maps)
 def _(maps: Tensor, height: int, width: int, cubic: bool, dtype: torch.dtype, path: str) -> Tensor:
     return maps.new_empty((maps.shape[0], height, width), dtype=dtype)
 
 
-@_cam_boxes.register_fake
+@torch.library.register_fake(_cam_boxes)
 def _(images: Tensor, thresholds: Tensor, path: str) -> Tensor:
     return images.new_empty((images.shape[0], 4), dtype=torch.int64)
 
 
-@_best_iou.register_fake
+@torch.library.register_fake(_best_iou)
 def _(images: Tensor, true_boxes: Tensor, levels: Tensor, path: str) -> tuple[Tensor, Tensor]:
     iou = images.new_empty(levels.shape, dtype=torch.float64)
     return iou, torch.empty_like(iou)
