@@ -17,6 +17,7 @@ from ccl_kernels.boxes.seeds import count_seeds, find_seeds, read_seed
 WALK = {"LANES": 128, "STEPS": 16}
 OPTIONS = {"num_warps": 4}
 WALKERS = 2**19  # lanes in a launch: enough to fill a large GPU, few enough that each takes many seeds
+PIXELS_PER_SEED = 1024  # at one level of a typical map; more lanes than seeds would idle
 CHUNK_PIXELS = 2**25  # bounds the scratch memory, and keeps offsets within 32 bits
 COORDINATE_MASK = tl.constexpr(0xFFF)
 
@@ -42,14 +43,13 @@ def best_iou(images: Tensor, true_boxes: Tensor, wanted: Tensor) -> tuple[Tensor
 def _trace(
     images: Tensor, first_levels: Tensor, level_count: int, true_boxes: Tensor | None, of_any: Tensor | None
 ) -> Tensor:
-    """Each level's largest contour, as keys [N, levels, 4]. Raises `of_any`, if given, to every contour's IoU."""
+    """Each level's largest contour, as keys [N, levels, 4]. Raises `of_any`, if given, to the best IoU."""
     _, height, width = images.shape
     largest = images.new_zeros((len(images), level_count, 4), dtype=torch.int64)
     for chunk in _chunks(images):
         seeds = find_seeds(images[chunk].contiguous(), first_levels[chunk], level_count)
         count, _, pitch = seeds.framed.shape
-        # More lanes than about one to 16 pixels and levels would find no seed left.
-        lanes = min(WALKERS // count, height * width * level_count // 1024)
+        lanes = min(WALKERS // count, height * width * level_count // PIXELS_PER_SEED)
         _walk_kernel[(max(1, lanes // WALK["LANES"]), count)](
             *seeds,
             images.new_zeros(count, dtype=torch.int32),
@@ -71,7 +71,8 @@ def _trace(
 
 def _chunks(images: Tensor) -> Iterator[slice]:
     count, height, width = images.shape
-    size = min(CHUNK_PIXELS // ((height + 2) * (width + 2)), 2**15)  # a grid's second axis ends at 65,535
+    # A power of two keeps the slices aligned, and so on one compiled kernel. A grid's axis ends at 65,535.
+    size = min(CHUNK_PIXELS // triton.next_power_of_2((height + 2) * (width + 2)), 2**15)
     return (slice(start, start + size) for start in range(0, count, size))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-STACK_PIXELS = 2**21  # a stack this large stays in the cache
+STACK_PIXELS = 2**20  # a stack this large stays in the cache
 FEW_LEVELS = 8  # up to here, tracing is cheaper than the proof
 
 
@@ -81,7 +81,7 @@ def _levels_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def _trace(image: np.ndarray, levels: np.ndarray) -> Contours:
-    """One search over all `levels`, laid one below the other with a blank row between. Boxes are unclipped."""
+    """One search over all `levels`, stacked with a blank row between them. Boxes are unclipped."""
     height, width = image.shape
     stack = np.zeros((len(levels), height + 1, width), np.uint8)
     flat = stack.reshape(len(levels), -1)[:, : height * width].view(bool)

@@ -1,7 +1,8 @@
 """The CPU path: OpenCV and NumPy, one map to a thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -34,12 +35,16 @@ def score_maps(maps: Tensor, height: int, width: int, cubic: bool, dtype: torch.
 
 def boxes_at(images: Tensor, levels: Tensor) -> Tensor:
     """The box [N, 4] of the largest contour of each uint8 image at its own level, int32 [N]."""
-    pixels, own_levels = _array(images), _array(levels)
+    pixels, own_levels = _array(images), levels.tolist()
     out = np.zeros((len(images), 4), np.int64)
 
     def fill(i: int) -> None:
-        for found in contour_boxes(pixels[i], own_levels[i : i + 1]):
-            out[i] = found.boxes[found.largest[0]]
+        mask = (pixels[i] > own_levels[i]).view(np.uint8)
+        # A contour inside another is never the largest.
+        contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        if contours:
+            x, y, width, height = cv2.boundingRect(max(contours, key=cv2.contourArea))
+            out[i] = x, y, min(x + width, mask.shape[1] - 1), min(y + height, mask.shape[0] - 1)
 
     _for_each(fill, len(images))
     return torch.from_numpy(out)
@@ -87,9 +92,23 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 def _for_each(work: Callable[[int], None], count: int) -> None:
     threads = min(torch.get_num_threads(), count)
-    if threads <= 1:
-        for i in range(count):
-            work(i)
+    with _serial_opencv():
+        if threads <= 1:
+            list(map(work, range(count)))
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(work, range(count)))
+
+
+@contextmanager
+def _serial_opencv() -> Iterator[None]:
+    """OpenCV's own pool would ignore PyTorch's thread count, and spin on every core between our calls."""
+    threads = cv2.getNumThreads()
+    if threads == 1:  # perhaps by a call in another thread, which will then restore it
+        yield
         return
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, range(count)))
+    cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)

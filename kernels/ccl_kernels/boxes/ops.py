@@ -130,7 +130,7 @@ def _custom_op(function: Callable[..., Any]) -> Any:
 
 def _on_device_of(tensor: Tensor) -> torch.cuda.device:
     """Triton launches on the current GPU, which need not be the tensor's."""
-    return torch.cuda.device(tensor.get_device())
+    return torch.cuda.device(tensor.get_device() if tensor.is_cuda else -1)
 
 
 @_custom_op
