@@ -77,7 +77,7 @@ def _chunks(images: Tensor) -> Iterator[slice]:
 
 
 @triton.jit
-def _best_iou(x0, y0, x1, y1, true_boxes, box_count):
+def _best_iou(x0, y0, x1, y1, true_boxes, box_count):  # type: ignore[no-untyped-def]
     """The best inclusive IoU with a map's true boxes. A row of -1 overlaps nothing, so it needs no case."""
     best = tl.zeros(x0.shape, tl.float64)
     k = 0
@@ -94,7 +94,7 @@ def _best_iou(x0, y0, x1, y1, true_boxes, box_count):
 
 
 @triton.jit
-def _turn(framed, corner, ahead, right, level, hole, pitch, walking):
+def _turn(framed, corner, ahead, right, level, hole, pitch, walking):  # type: ignore[no-untyped-def]
     """Whether to turn left, and whether right, at `corner`. Directions are offsets in `framed`."""
     ahead_left = corner + ((ahead - right + pitch + 1) >> 1)
     left_in = (tl.load(framed + ahead_left, walking, 0).to(tl.int32) > level) ^ hole
@@ -105,7 +105,7 @@ def _turn(framed, corner, ahead, right, level, hole, pitch, walking):
 
 
 @triton.jit
-def _keep_largest(keys, double_area, start, x0, y0, x1, y1, mask):
+def _keep_largest(keys, double_area, start, x0, y0, x1, y1, mask):  # type: ignore[no-untyped-def]
     """Area, then the later start, picks the winner; each coordinate rides in the low bits of its own key."""
     rank = (double_area.to(tl.int64) << 36) | (start.to(tl.int64) << 12)
     tl.atomic_max(keys, rank | x0, mask, sem="relaxed")
@@ -115,7 +115,7 @@ def _keep_largest(keys, double_area, start, x0, y0, x1, y1, mask):
 
 
 @triton.jit(do_not_specialize=["box_count", "level_count", "height", "width", "shift"])
-def _walk_kernel(
+def _walk_kernel(  # type: ignore[no-untyped-def]
     framed,
     entries,
     totals,
@@ -184,7 +184,7 @@ def _walk_kernel(
 
 
 @triton.jit(do_not_specialize=["box_count"])
-def _finish_kernel(largest, true_boxes, wanted, of_largest, of_any, box_count, LEVELS: tl.constexpr):
+def _finish_kernel(largest, true_boxes, wanted, of_largest, of_any, box_count, LEVELS: tl.constexpr):  # type: ignore[no-untyped-def]
     n = tl.program_id(0).to(tl.int64)
     slot = n * LEVELS + tl.arange(0, LEVELS)
     keys = largest + 4 * slot

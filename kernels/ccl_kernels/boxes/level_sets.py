@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-STACK_PIXELS = 2**20  # a stack this large stays in the cache
+STACK_PIXELS = 2**21  # enough to hide the cost of a call, few enough to stay in the cache
 FEW_LEVELS = 8  # up to here, tracing is cheaper than the proof
 
 
@@ -33,10 +33,13 @@ def contour_boxes(image: np.ndarray, levels: np.ndarray) -> Iterator[Contours]:
     if plain.any():
         yield Contours(levels[plain], np.minimum(extents[plain], last_pixel), np.arange(plain.sum()))
     levels, extents = levels[~plain], extents[~plain]
+    # glibc keeps up to twice its largest freed block. One oversized buffer makes that room for OpenCV's copy
+    # of a stack too; otherwise the pages of both are returned, and faulted in again, after every search.
+    scratch = np.empty(2 * max(STACK_PIXELS, image.size), np.uint8)
     while len(levels):
         x0, y0, x1, y1 = extents[0].tolist()  # the lowest level's foreground holds that of all the others
-        count = max(1, STACK_PIXELS // ((x1 - x0) * (y1 - y0)))
-        found = _trace(image[y0:y1, x0:x1], levels[:count])
+        count = max(1, STACK_PIXELS // ((x1 - x0) * (y1 - y0 + 1)))
+        found = _trace(image[y0:y1, x0:x1], levels[:count], scratch)
         yield found._replace(boxes=np.minimum(found.boxes + np.array([x0, y0, x0, y0]), last_pixel))
         levels, extents = levels[count:], extents[count:]
 
@@ -80,17 +83,18 @@ def _levels_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (np.bincount(low.take(at), minlength=256) - np.bincount(high.take(at), minlength=256)).cumsum() > 0
 
 
-def _trace(image: np.ndarray, levels: np.ndarray) -> Contours:
+def _trace(image: np.ndarray, levels: np.ndarray, scratch: np.ndarray) -> Contours:
     """One search over all `levels`, stacked with a blank row between them. Boxes are unclipped."""
     height, width = image.shape
-    stack = np.zeros((len(levels), height + 1, width), np.uint8)
-    flat = stack.reshape(len(levels), -1)[:, : height * width].view(bool)
-    np.greater(image.ravel(), levels.astype(np.uint8)[:, None], out=flat)
+    stack = scratch[: len(levels) * (height + 1) * width].reshape(len(levels), -1)
+    np.greater(image.ravel(), levels.astype(np.uint8)[:, None], out=stack[:, :-width].view(bool))
+    stack[:, -width:] = 0
     contours, _ = cv2.findContours(stack.reshape(-1, width), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     lengths = np.fromiter(map(len, contours), np.int64, len(contours))
     lasts = lengths.cumsum() - 1
     starts = lasts + 1 - lengths
-    x, y = np.concatenate(contours).reshape(-1, 2).T.copy()
+    points = b"".join(contours)  # type: ignore[arg-type]  # faster than np.concatenate on many small arrays
+    x, y = np.frombuffer(points, np.int32).reshape(-1, 2).T.copy()
     layer = y[starts] // (height + 1)
     top = layer * (height + 1)
     low, high = np.minimum.reduceat, np.maximum.reduceat

@@ -30,7 +30,7 @@ def score_maps(maps: Tensor, height: int, width: int, cubic: bool, dtype: torch.
 
 
 @triton.jit
-def _locate(index, source_size, size, CUBIC: tl.constexpr):
+def _locate(index, source_size, size, CUBIC: tl.constexpr):  # type: ignore[no-untyped-def]
     """The source pixel at or before the centre of output pixel `index`, and the distance past it."""
     # (index + 1/2) * source_size / size - 1/2 as an exact fraction, plus 1 to keep it positive.
     numerator = (2 * index + 1) * source_size + size
@@ -42,7 +42,7 @@ def _locate(index, source_size, size, CUBIC: tl.constexpr):
 
 
 @triton.jit
-def _weight(fraction, TAP: tl.constexpr, CUBIC: tl.constexpr):
+def _weight(fraction, TAP: tl.constexpr, CUBIC: tl.constexpr):  # type: ignore[no-untyped-def]
     """The weight of the pixel TAP places after `before`: a triangle, or Keys' cubic with a = -3/4."""
     distance = tl.abs(fraction - TAP)
     if not CUBIC:
@@ -55,7 +55,7 @@ def _weight(fraction, TAP: tl.constexpr, CUBIC: tl.constexpr):
 
 
 @triton.jit
-def _interpolate(source, y, x, source_height, source_width, height, width, CUBIC: tl.constexpr):
+def _interpolate(source, y, x, source_height, source_width, height, width, CUBIC: tl.constexpr):  # type: ignore[no-untyped-def]
     """The resized map at rows `y` [R, 1] and columns `x` [1, C]. The source's edge pixels repeat outwards."""
     REACH: tl.constexpr = 2 if CUBIC else 1
     top, down = _locate(y, source_height, height, CUBIC)
@@ -72,7 +72,7 @@ def _interpolate(source, y, x, source_height, source_width, height, width, CUBIC
 
 
 @triton.jit(do_not_specialize=["source_height", "source_width", "height", "width"])
-def _resize_kernel(
+def _resize_kernel(  # type: ignore[no-untyped-def]
     maps,
     source_min,
     source_max,

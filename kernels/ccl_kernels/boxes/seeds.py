@@ -44,13 +44,13 @@ def find_seeds(images: Tensor, first_levels: Tensor, level_count: int) -> Seeds:
 
 
 @triton.jit
-def count_seeds(total):
+def count_seeds(total):  # type: ignore[no-untyped-def]
     """The number of seeds in one of `Seeds.totals`, or before one of `Seeds.entries`."""
     return (total >> 32).to(tl.int32)
 
 
 @triton.jit
-def read_seed(entries, total, index, mask):
+def read_seed(entries, total, index, mask):  # type: ignore[no-untyped-def]
     """The corner and level of seed number `index`, by binary search in one map's list."""
     at = tl.zeros_like(index)
     remaining = total.to(tl.int32)
@@ -63,13 +63,13 @@ def read_seed(entries, total, index, mask):
 
 
 @triton.jit
-def _pixel(image, y, x, height, width):
+def _pixel(image, y, x, height, width):  # type: ignore[no-untyped-def]
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     return tl.load(image + y * width + x, inside, 0).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["level_count", "height", "width", "shift"])
-def _seed_kernel(
+def _seed_kernel(  # type: ignore[no-untyped-def]
     images, first_levels, framed, entries, totals, level_count, height, width, shift, BLOCK: tl.constexpr
 ):
     n = tl.program_id(1)
