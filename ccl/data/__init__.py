@@ -1,0 +1,1 @@
+"""Layouts -> one index of samples -> a stateless sampler -> DALI or torchvision."""

@@ -1,0 +1,65 @@
+"""CUB-200-2011: `images/` and five lists joined by image id."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from ccl.data.layouts.lists import integer, lines, numbers, posix
+from ccl.data.samples import Box, Listing, Sample
+from ccl.errors import UserError
+
+
+def recognise(folder: Path) -> bool:
+    return (folder / "images.txt").is_file() and (folder / "images").is_dir()
+
+
+def read(listing: Listing, folder: Path) -> None:
+    names = {key: name for _, key, name in _unique(listing, folder / "classes.txt")}
+    listing.classes = [names[key] for key in sorted(names)]
+    positions = {key: position for position, key in enumerate(sorted(names))}  # a subset's labels have gaps
+    labels = _integers(listing, folder / "image_class_labels.txt")
+    in_training = _integers(listing, folder / "train_test_split.txt")
+    boxes = _boxes(listing, folder / "bounding_boxes.txt")
+    images = listing.relative(folder / "images")
+
+    for place, key, name in _unique(listing, folder / "images.txt"):
+        if in_training.get(key) not in (0, 1):
+            raise UserError(f"{place}: image {key} needs a 0 or a 1 in train_test_split.txt")
+        split, file = "train" if in_training[key] else "test", f"{images}/{posix(name)}"
+        if labels.get(key) not in positions:
+            listing.reject(split, file, f"unknown label {labels.get(key)} for image {key} ({place})")
+            continue
+        if boxes and key not in boxes and split == "test":
+            listing.reject(split, file, f"no box for image {key} in bounding_boxes.txt")
+        listing.add(split, Sample(posix(name), file, positions[labels[key]], tuple(boxes.get(key, ()))))
+
+
+def _rows(listing: Listing, path: Path) -> Iterator[tuple[str, int, str]]:
+    for place, line in lines(listing, path):
+        key, *rest = line.split(maxsplit=1)
+        if not rest:
+            raise UserError(f"{place}: expected an id, a space and a value, found {line[:80]!r}")
+        yield place, integer(place, key), rest[0]
+
+
+def _unique(listing: Listing, path: Path) -> Iterator[tuple[str, int, str]]:
+    seen: dict[int, str] = {}
+    for place, key, value in _rows(listing, path):
+        if key not in seen:
+            seen[key] = value
+            yield place, key, value
+        elif seen[key] != value:
+            raise UserError(f"{place}: id {key} is listed twice, with different values")
+
+
+def _integers(listing: Listing, path: Path) -> dict[int, int]:
+    return {key: integer(place, value) for place, key, value in _unique(listing, path)}
+
+
+def _boxes(listing: Listing, path: Path) -> dict[int, list[Box]]:
+    boxes = defaultdict(list)
+    if path.exists():
+        for place, key, value in _rows(listing, path):
+            x, y, width, height = numbers(place, value.split(), 4)
+            boxes[key].append((x, y, x + width, y + height))
+    return boxes

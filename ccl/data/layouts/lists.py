@@ -1,0 +1,88 @@
+"""Lists and tables as people save them: any line ending, blank lines, stray spaces, a title row."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ccl.data.samples import Listing
+from ccl.errors import UserError
+
+
+class NoHeaderError(UserError):
+    """A table lacks the columns that were asked for."""
+
+
+def lines(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, stripped, after its place (`file:line`)."""
+    name = str(path)
+    for number, line in enumerate(io.StringIO(listing.text(path)), 1):
+        if line := line.strip():
+            yield f"{name}:{number}", line
+
+
+def table(
+    listing: Listing, path: Path, headers: Sequence[Sequence[str]]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """The rows below the first line that holds one of `headers`, by that header's column names.
+
+    A column in `headers` lists its accepted spellings, as `name|other`. Case, spaces and `_` do not count.
+    """
+    text = listing.text(path)
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            columns = next(filter(None, (_columns(row, headers) for row in rows)), None)
+            if columns is None:
+                continue
+            for row in rows:
+                if any(cell.strip() for cell in row) and _columns(row, headers) is None:
+                    cells = {name: row[i].strip() if i < len(row) else "" for name, i in columns.items()}
+                    yield f"{path}:{rows.line_num}", cells
+        except csv.Error as error:
+            raise UserError(f"{path}:{rows.line_num}: {error}") from error
+        return
+    expected = ",".join(column.split("|")[0] for column in headers[0])
+    raise NoHeaderError(f"{path} has no header row: it needs one such as {expected}")
+
+
+def _columns(row: list[str], headers: Sequence[Sequence[str]]) -> dict[str, int] | None:
+    cells = {re.sub(r"[\s_-]", "", cell).lower(): i for i, cell in reversed(list(enumerate(row)))}
+    for header in headers:
+        found = {}
+        for column in header:
+            spellings = column.split("|")
+            if (match := next((s for s in spellings if s in cells), None)) is None:
+                break
+            found[spellings[0]] = cells[match]
+        else:
+            return found
+    return None
+
+
+def numbers(place: str, cells: Sequence[str | None], count: int) -> tuple[float, ...]:
+    """Exactly `count` finite numbers. A decimal comma is read as a point, unless it could group thousands."""
+    try:
+        values = tuple(float(re.sub(r",(?!\d{3}$)", ".", str(cell).strip())) for cell in cells)
+    except ValueError:
+        values = ()
+    if len(values) != count or not all(map(math.isfinite, values)):
+        found = " ".join(map(str, cells))[:80]
+        raise UserError(f"{place}: expected {count} plain number{'s' * (count > 1)}, found {found!r}")
+    return values
+
+
+def integer(place: str, cell: str) -> int:
+    try:
+        return int(cell)
+    except ValueError:
+        (value,) = numbers(place, [cell], 1)
+    if not value.is_integer():
+        raise UserError(f"{place}: expected a whole number, found {cell!r}")
+    return int(value)
+
+
+def posix(name: str) -> str:
+    return name.replace("\\", "/").removeprefix("./")

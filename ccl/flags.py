@@ -1,0 +1,202 @@
+"""The command line's grammar. Every setting of `Config` is a dotted flag."""
+
+import argparse
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ccl
+from ccl.errors import UserError
+from ccl.recipes import recipe_names, setting_fields, suggest
+
+DEFAULT_RECIPE = "cub/resnet18-quick"
+EVALUATION = (
+    "seed",
+    "eval.",
+    "adapt.",
+    "loss.backend",
+    "loader.backend",
+    "loader.workers",
+    "train.precision",
+)
+HEATMAP = ("eval.combination", "eval.map_source", "eval.threshold")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers pass it
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+    def settings(self, prefixes: tuple[str, ...] = ("",)) -> None:
+        group = self.add_argument_group(
+            "settings", "Each overrides the recipe or the saved model; `null` unsets one."
+        )
+        for name, field in setting_fields().items():
+            if name.startswith(prefixes):
+                choices = (
+                    typing.get_args(field.annotation)
+                    if typing.get_origin(field.annotation) is typing.Literal
+                    else ()
+                )
+                value = "|".join(choices) or ("true|false" if field.annotation is bool else "VALUE")
+                text = (field.description or "").replace("%", "%%")
+                group.add_argument(
+                    f"--{name}", type=_or_none, default=argparse.SUPPRESS, metavar=value, help=text
+                )
+
+    def switch(self, flag: str, default: bool, text: str) -> None:
+        self.add_argument(
+            flag, type=_boolean, nargs="?", const=True, default=default, metavar="true|false", help=text
+        )
+
+    def recipe(self) -> None:
+        text = f"a YAML file, or one of {', '.join(recipe_names())} (default: %(default)s)"
+        self.add_argument("--recipe", default=DEFAULT_RECIPE, help=text)
+
+    def model(self) -> None:
+        text = "a run folder, a model.safetensors file, or a timm name such as resnet50.tv_in1k"
+        self.add_argument("--model", required=True, help=text)
+
+    def data(self) -> None:
+        self.add_argument(
+            "--data", type=_folder, required=True, help="the data set's folder, in any known layout"
+        )
+
+    def out(self, text: str = "the folder for the results", required: bool = True) -> None:
+        self.add_argument("--out", type=Path, required=required, help=text)
+
+
+def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The command, its own arguments, and the settings that were overridden."""
+    parser = Parser(prog="ccl", description=ccl.__doc__)
+    parser.add_argument("--version", action="version", version=ccl.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, define) in COMMANDS.items():
+        define(commands.add_parser(name, help=summary, description=summary))
+    namespace, unknown = parser.parse_known_args(argv)
+    arguments = vars(namespace)
+    command = arguments.pop("command")
+    if unknown:
+        flag, known = unknown[0].partition("=")[0], list(commands.choices[command]._option_string_actions)
+        raise UserError(f"`ccl {command}` does not take {flag}{suggest(flag, known)}")
+    del arguments["local_rank"]
+    overrides = {name: arguments.pop(name) for name in setting_fields() if name in arguments}
+    return command, arguments, overrides
+
+
+def _train(parser: Parser) -> None:
+    parser.recipe()
+    parser.data()
+    parser.out("the run folder; the same command resumes the run in it")
+    parser.settings()
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.model()
+    parser.data()
+    parser.out()
+    parser.add_argument("--split", choices=("val", "test"), default="test")
+    parser.add_argument("--protocol", choices=("whole", "crop"), default="whole", help="crop is the paper's")
+    parser.add_argument(
+        "--adapt", choices=("none", "ccl", "tent"), help="adapt a copy of the model while testing"
+    )
+    parser.switch(
+        "--save_scoremaps", False, "write each map to OUT/scoremaps, for `ccl score` or wsolevaluation"
+    )
+    parser.settings(EVALUATION)
+
+
+def _locate(parser: Parser) -> None:
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    parser.model()
+    parser.out()
+    parser.add_argument(
+        "--overlays", type=_boolean, default=True, metavar="true|false", help="draw each photo"
+    )
+    parser.add_argument(
+        "--heatmaps", type=_boolean, default=False, metavar="true|false", help="save grey PNG maps"
+    )
+    parser.settings((*HEATMAP, "eval.batch_size", "train.precision"))
+
+
+def _score(parser: Parser) -> None:
+    parser.add_argument(
+        "--scoremap_root", type=_folder, required=True, help="holds one <image id>.npy per image"
+    )
+    parser.add_argument("--metadata_root", type=_folder, default="metadata")
+    parser.add_argument("--mask_root", type=Path, default="dataset", help="masks lie under its OpenImages/")
+    parser.add_argument("--dataset_name", help="such as CUB, ILSVRC or OpenImages")
+    parser.add_argument("--split", default="test")
+    parser.out(required=False)
+    parser.add_argument("--cam_curve_interval", type=float, default=0.01, help="step between thresholds")
+    parser.switch("--multi_contour_eval", False, "`localization` takes any contour, not only the largest")
+    parser.switch("--multi_iou_eval", False, "`localization` is the mean over --iou_threshold_list")
+    parser.add_argument("--iou_threshold_list", type=int, nargs="+", default=[30, 50, 70])
+    parser.add_argument(
+        "--threshold", type=float, help="the fixed threshold of GT-known, from your validation"
+    )
+
+
+def _compare(parser: Parser) -> None:
+    parser.add_argument("first", type=_folder, help="a folder written by train, evaluate or score")
+    parser.add_argument("second", type=_folder)
+    parser.out(required=False)
+
+
+def _check(parser: Parser) -> None:
+    parser.data()
+    parser.out()
+
+
+def _export(parser: Parser) -> None:
+    parser.model()
+    parser.out("the .onnx file")
+    parser.settings(HEATMAP)
+
+
+def _fetch(parser: Parser) -> None:
+    parser.recipe()
+    parser.add_argument("--model", help="a timm name, in place of the recipe's backbone")
+    parser.settings(("model.backbone",))
+
+
+def _scenes(parser: Parser) -> None:
+    parser.out("a new folder for the data set")
+    parser.settings(("seed",))
+
+
+COMMANDS = {
+    "train": ("Train on class labels, then evaluate. `deepspeed ccl/train.py` takes the same flags.", _train),
+    "evaluate": ("Score a model on a data set, with or without test-time adaptation.", _evaluate),
+    "locate": ("Name and box the object in each photo.", _locate),
+    "score": ("Score any method's saved maps, with wsolevaluation's flags and files.", _score),
+    "compare": ("Compare two evaluations image by image.", _compare),
+    "check": ("List everything that is wrong with a data set.", _check),
+    "export": ("Write a model as ONNX.", _export),
+    "fetch": ("Download pretrained weights ahead, for nodes without a network.", _fetch),
+    "doctor": (
+        "Check this machine's kernels, loader and collectives.",
+        lambda parser: parser.out(required=False),
+    ),
+    "scenes": ("Generate the small data set that the demo recipe trains on.", _scenes),
+}
+
+
+def _or_none(text: str) -> str | None:
+    return None if text.lower() == "null" else text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower()[0] in "ty1"
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).expanduser().is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text).expanduser()

@@ -1,0 +1,1 @@
+"""Backbones, the non-local block, Counterfactual-CAM, and the files that hold their weights."""

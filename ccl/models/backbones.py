@@ -1,0 +1,108 @@
+"""The networks from pixels to the map X. Pretrained layers keep torchvision's names."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from ccl.config import ModelConfig
+from ccl.models.non_local import NonLocal
+
+Layers = list[tuple[str, nn.Module]]
+
+
+class Normalisation(NamedTuple):
+    """Of RGB values in [0, 1]."""
+
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+
+class Backbone(NamedTuple):
+    network: nn.Module
+    width: int  # d, the channels of X
+    normalisation: Normalisation = Normalisation()
+    extractor_width: int = 1024
+
+
+def build_backbone(config: ModelConfig) -> Backbone:
+    builders = {"vgg16": _vgg16, "inception_v3": _inception_v3, "small": _small}
+    return builders.get(config.backbone, _resnet)(config)
+
+
+def is_added(name: str) -> bool:
+    """Whether a backbone's parameter belongs to a layer that the pretrained network lacks."""
+    return "non_local" in name or "wide" in name
+
+
+def _chain(
+    layers: Iterable[tuple[str, nn.Module]], blocks: dict[str, int], config: ModelConfig
+) -> nn.Sequential:
+    """The layers in a row. `blocks` names those that a non-local block follows, with their channels."""
+    chain = OrderedDict()
+    for name, layer in layers:
+        chain[name] = layer
+        if config.non_local and name in blocks:
+            chain[f"non_local_{name}"] = NonLocal(blocks[name])
+    return nn.Sequential(chain)
+
+
+def _without(network: nn.Module, names: Collection[str]) -> Layers:
+    return [(name, layer) for name, layer in network.named_children() if name not in names]
+
+
+def _vgg16(config: ModelConfig) -> Backbone:
+    layers: list[nn.Module] = []
+    channels = 3
+    for stage, (width, depth) in enumerate([(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)]):
+        layers += [nn.MaxPool2d(2)] * (stage > 0)
+        for _ in range(depth):
+            layers += [_conv(channels, width), nn.LeakyReLU(0.2, inplace=True)]
+            channels = width
+    named: Layers = [(str(position), layer) for position, layer in enumerate(layers)]
+    blocks = {"9": 128, "16": 256, "23": 512, "29": 512}  # pool2, pool3, pool4, conv5_3
+    if config.wide:
+        del blocks["9"]
+        for name, inputs in ("wide1", 512), ("wide2", 1024):
+            named.append((name, nn.Sequential(_conv(inputs, 1024), nn.LeakyReLU(0.2, inplace=True))))
+    return Backbone(
+        nn.Sequential(OrderedDict(features=_chain(named, blocks, config))), 1024 if config.wide else 512
+    )
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+    nn.init.kaiming_normal_(conv.weight)  # PyTorch's default fades out over 13 layers without BatchNorm
+    return conv
+
+
+def _inception_v3(config: ModelConfig) -> Backbone:
+    from torchvision.models import Inception3
+
+    network = Inception3(aux_logits=False, init_weights=False)
+    layers = _without(network, ("Mixed_7a", "Mixed_7b", "Mixed_7c", "avgpool", "dropout", "fc"))
+    blocks = {"maxpool2": 192, "Mixed_5d": 288, "Mixed_6e": 768}
+    return Backbone(_chain(layers, blocks, config), 768, Normalisation((0.5,) * 3, (0.5,) * 3))
+
+
+def _resnet(config: ModelConfig) -> Backbone:
+    from torchvision.models import get_model
+
+    network = get_model(config.backbone)
+    for layer in network.layer4[0].modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.stride = (1, 1)
+    width = network.fc.in_features
+    blocks = {"layer2": width // 4, "layer3": width // 2, "layer4": width}
+    return Backbone(_chain(_without(network, ("avgpool", "fc")), blocks, config), width)
+
+
+def _small(config: ModelConfig) -> Backbone:
+    layers: Layers = []
+    for number, (inputs, outputs, stride) in enumerate(
+        [(3, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)]
+    ):
+        conv = nn.Conv2d(inputs, outputs, 2 + stride, stride, padding=1, bias=False)  # keeps the map centred
+        layers.append((f"layer{number}", nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))))
+    return Backbone(_chain(layers, {"layer4": 64}, config), 64, extractor_width=64)

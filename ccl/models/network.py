@@ -1,0 +1,87 @@
+"""Counterfactual-CAM: a backbone, a foreground extractor, and one classifier that every branch shares."""
+
+import math
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ccl.models.backbones import Backbone
+
+
+class Output(NamedTuple):
+    """What the network gives for N images. A baseline has no foreground, and leaves those fields None."""
+
+    logits: Tensor  # [N, C], of the original
+    original: Tensor  # O = mean(X), [N, d]
+    features: Tensor  # X, [N, d, h, w]
+    foreground_logits: Tensor | None = None
+    foreground: Tensor | None = None  # F = mean(extractor(X)); the background is B = O - F
+    foreground_features: Tensor | None = None
+
+    def log_probabilities(self) -> Tensor:
+        """The prediction, [N, C]: the mean of the original's and the foreground's probabilities.
+
+        As logarithms, so that the least likely classes, which weigh most in a heatmap, keep their order.
+        """
+        if self.foreground_logits is None:
+            return self.logits.log_softmax(1)
+        both = torch.stack([self.logits.log_softmax(1), self.foreground_logits.log_softmax(1)])
+        return both.logsumexp(0) - math.log(2)
+
+
+class CounterfactualCAM(nn.Module):
+    """Takes RGB images [N, 3, H, W], as uint8 or as floats in [0, 1], and normalises them itself.
+
+    `precision` is the autocast type of the convolutions and attention. Pooling and the classifier stay in
+    float32, since B is a difference of two pooled vectors.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, num_classes: int, counterfactual: bool) -> None:
+        super().__init__()
+        self.precision = torch.float32
+        self.normalisation = backbone.normalisation
+        for name, values in backbone.normalisation._asdict().items():
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
+        self.backbone = backbone.network
+        self.classifier = nn.Linear(backbone.width, num_classes)
+        self.extractor = _extractor(backbone.width, backbone.extractor_width) if counterfactual else None
+
+    def forward(self, images: Tensor) -> Output:
+        images = ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+        lower = self.precision != torch.float32
+        with (
+            torch.autocast(images.device.type, self.precision, cache_enabled=False)
+            if lower
+            else nullcontext()
+        ):
+            features = self.backbone(images)
+            maps = [features] if self.extractor is None else [features, self.extractor(features)]
+        branches = []
+        with torch.autocast(images.device.type, enabled=False):
+            for feature_map in maps:
+                pooled = feature_map.mean((2, 3), dtype=self.classifier.weight.dtype)
+                branches += [self.classifier(pooled), pooled, feature_map]
+        return Output(*branches)
+
+    def batch_norms(self) -> list[nn.modules.batchnorm._BatchNorm]:
+        return [layer for layer in self.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+
+
+def _extractor(width: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(width, hidden, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(hidden, width, 3, padding=1),
+        nn.ReLU(inplace=True),
+    )
+
+
+def autocast_type(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto" and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)

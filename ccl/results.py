@@ -1,0 +1,94 @@
+"""results.json, and the same as a table in the terminal."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ccl.console import console
+from ccl.files import write_json
+
+RESULTS = "results.json"
+PER_IMAGE = "per_image.jsonl"
+FORMAT_VERSION = 1
+DEFAULT_THRESHOLD = 0.2  # the original CAM's, for data with nothing to validate on
+MOST_ROWS = 30  # of a list in the terminal
+
+METRICS = {
+    "top1_cls": "Top-1 Cls",
+    "top5_cls": "Top-5 Cls",
+    "top1_loc": "Top-1 Loc",
+    "top5_loc": "Top-5 Loc",
+    "gt_known": "GT-known",
+    "max_box_acc": "MaxBoxAcc",
+    "max_box_acc_v2": "MaxBoxAccV2",
+    "pxap": "PxAP",
+    "centre_box": "Centre box",
+}
+
+
+def publish(results: dict[str, Any], out: Path | None, columns: Collection[str] = ()) -> dict[str, Any]:
+    """On the first rank: write `out`/results.json and print it. Of its lists, only `columns` are shown, if given."""
+    if os.environ.get("RANK", "0") == "0":
+        if out:
+            write_json(out / RESULTS, results | {"format_version": FORMAT_VERSION})
+        _show(results, columns)
+    return results
+
+
+def metric_rows(results: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Name, value and 95% interval of each metric present."""
+    spans = {key: "{:.1f} to {:.1f}".format(*span) for key, span in results.get("intervals", {}).items()}
+    return [
+        (name, f"{results[key]:.2f}", spans.get(key, "")) for key, name in METRICS.items() if key in results
+    ]
+
+
+def plain(value: Any) -> str:
+    """A value for people. Control characters in a user's text are shown, not obeyed."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {plain(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(plain, value[:MOST_ROWS])) + ", ..." * (len(value) > MOST_ROWS)
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _show(results: dict[str, Any], columns: Collection[str], title: str = "") -> None:
+    screen = console()
+    facts = Table(box=None, show_header=False, title=title or None, title_justify="left")
+    facts.add_column(no_wrap=True)
+    facts.add_column(overflow="fold")
+    nested = {key: value for key, value in results.items() if isinstance(value, dict) and "protocol" in value}
+    listed = {
+        key: rows
+        for key, rows in results.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    }
+    for key, value in results.items():
+        if key not in (*METRICS, *nested, *listed, "intervals") and value != []:
+            facts.add_row(key, Text(plain(value)))
+    if facts.row_count:
+        screen.print(facts)
+    if rows := metric_rows(results):
+        screen.print(_table(["", "%", "95% interval"], rows))
+    for items in listed.values():
+        header = [key for key in items[0] if key in columns or not columns]
+        screen.print(_table(header, [[item.get(key, "") for key in header] for item in items[:MOST_ROWS]]))
+        if len(items) > MOST_ROWS:
+            screen.print(f"... and {len(items) - MOST_ROWS:,} more in {RESULTS}")
+    for key, inner in nested.items():
+        _show(inner, columns, key)
+
+
+def _table(header: list[str], rows: list[Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    return table
