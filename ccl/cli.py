@@ -11,6 +11,8 @@ from ccl import flags, lifetime
 from ccl.errors import CclError
 from ccl.recipes import load_recipe
 
+_MODULES = {"train": "ccl.training.job", "tune": "ccl_tune.search"}  # the others are in ccl.commands
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0; 1 if the work failed or found problems; 2 for a mistake in the input."""
@@ -43,5 +45,5 @@ def _run(command: str, arguments: dict[str, Any], overrides: dict[str, Any]) -> 
         arguments["overrides"] = overrides
     if arguments.get("adapt") == "none":
         arguments["adapt"] = None
-    module = "ccl.training.job" if command == "train" else f"ccl.commands.{command}"
+    module = _MODULES.get(command, f"ccl.commands.{command}")
     return getattr(importlib.import_module(module), command)(**arguments)

@@ -25,3 +25,18 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("set CCL_TEST_DATA to the folder of real test data")
     return folder.resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["CCL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Generated class folders with boxes and masks: 60 training, 10 validation and 20 test images. Read only."""
+    from ccl.data.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("data") / "scenes"
+    write_scenes(folder, scale=0.06)
+    return folder

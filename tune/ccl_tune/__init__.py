@@ -1,0 +1,1 @@
+"""Ray Tune searches over training and adaptation settings."""
