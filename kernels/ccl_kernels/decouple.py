@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ccl_kernels.backend import Backend
 from ccl_kernels.loss_op import (
+    MIN_NORM,
     LossAndGrad,
     check_label_range,
     check_labels,
@@ -12,9 +13,6 @@ from ccl_kernels.loss_op import (
     empty_grad,
     loss_op,
 )
-
-# A vector shorter than this has no direction: its cosines and its gradient are 0.
-MIN_NORM = 1e-12
 
 
 def decouple_loss(
@@ -54,7 +52,7 @@ def _decouple_torch(
     units = torch.cat([foreground, background]).to(grad.dtype)
     inverse = _inverse_norms(units)
     f, b = units.mul_(inverse).split(n)
-    # The prototypes are usually the largest input, so their norms scale the cosines and they are never copied.
+    # The prototypes are usually the largest input: their norms scale the cosines, to avoid a copy.
     prototypes = prototypes.to(grad.dtype)
     prototype_inverse = _inverse_norms(prototypes)
 

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from ccl_kernels.backend import Backend, resolve_backend
 
-# The loss, and its gradient for the rows of all input matrices, stacked. Without `with_grad` that has no rows.
+# The loss, and its gradient for the rows of all input matrices, stacked: no rows without `with_grad`.
 LossAndGrad = tuple[Tensor, Tensor]
+
+# A vector shorter than this has no direction: its cosines and its gradient are 0.
+MIN_NORM = 1e-12
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

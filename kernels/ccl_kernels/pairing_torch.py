@@ -10,7 +10,7 @@ from ccl_kernels.loss_op import LossAndGrad, check_label_range, empty_grad
 # Terms of S below float32's 2^-126 are lost. Above this bound even 2^22 of them are less than S's rounding
 # error; below it the pair is "sharp" and is computed directly from its logits.
 SHARP = 2.0**-80
-# Any input may hold this many values per intermediate matrix, which keeps the products large enough to be fast.
+# An intermediate matrix may always hold this many values, which keeps the products large enough to be fast.
 WORKSPACE = 2**20
 
 
@@ -42,7 +42,7 @@ def pairing_torch(u: Tensor, v: Tensor, labels: Tensor | None, with_grad: bool) 
         if sums.min() < SHARP:
             sharp = sums < SHARP
             for pairs in sharp.nonzero().split(max(1, WORKSPACE // classes)):
-                total += _sharp_pairs(foreground, background, *pairs.T, entropy, with_grad)
+                total += _sharp_pairs(foreground, background, pairs, entropy, with_grad)
             weights = sums.reciprocal().masked_fill_(sharp, 0)
             sums.masked_fill_(sharp, 1)
         else:
@@ -77,22 +77,23 @@ def _label_logits(u: _Side, v: _Side, weights: Tensor, labels: Tensor, with_grad
 
 
 def _mean_logits(u: _Side, v: _Side, weights: Tensor, with_grad: bool) -> Tensor:
-    """Σ_ij μ_ij, the mean of a_i + b_j under the pair's softmax p. Adds the entropy's gradient p (μ - a - b)."""
+    """Σ_ij μ_ij, the mean of a_i + b_j under the softmax p. Adds the entropy's gradient p (μ - a - b)."""
     u_moment, v_moment = u.exp * u.shifted, v.exp * v.shifted
     means = (u_moment @ v.exp.T).addmm_(u.exp, v_moment.T).mul_(weights)
     if with_grad:
         scaled = means * weights
-        for own, other, moment, w, w_means in (
-            (u, v, v_moment, weights, scaled),
-            (v, u, u_moment, weights.T, scaled.T),
+        for own, other, own_moment, moment, w, w_means in (
+            (u, v, u_moment, v_moment, weights, scaled),
+            (v, u, v_moment, u_moment, weights.T, scaled.T),
         ):
             own.grad.addcmul_(own.exp, (w_means @ other.exp).addmm_(w, moment, alpha=-1))
-            own.grad.addcmul_(u_moment if own is u else v_moment, w @ other.exp, value=-1)
+            own.grad.addcmul_(own_moment, w @ other.exp, value=-1)
     return means.sum(dtype=torch.float64)
 
 
-def _sharp_pairs(u: _Side, v: _Side, i: Tensor, j: Tensor, entropy: bool, with_grad: bool) -> Tensor:
+def _sharp_pairs(u: _Side, v: _Side, pairs: Tensor, entropy: bool, with_grad: bool) -> Tensor:
     """The summed entropy, or log S, of the pairs (i, j), in float64. Adds its gradient to both sides."""
+    i, j = pairs.T
     logits = u.logits[i].double() + v.logits[j]
     normaliser = logits.logsumexp(1, keepdim=True)
     grad = logits.sub_(normaliser).exp_()
