@@ -1,5 +1,7 @@
 """The losses in plain PyTorch: in float64 the tests' oracle, in float32 the baselines to beat."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,3 +43,35 @@ def decouple_loss(foreground: Tensor, background: Tensor, prototypes: Tensor, la
     is_label = labels[:, None] == torch.arange(len(p), device=labels.device)
     to_class = (f @ p.T - is_label.to(f.dtype)).abs().sum(1)
     return (to_class + (b @ f.T).abs().mean(1) + (b @ p.T).abs().sum(1)).mean()
+
+
+def value_and_grads(
+    loss: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: float = 1
+) -> list[Tensor]:
+    """`loss(*inputs)`, then `upstream` times its gradient for each floating-point input."""
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    value = loss(*inputs)
+    scaled = value if upstream == 1 else value * upstream
+    return [value.detach(), *torch.autograd.grad(scaled, [x for x in inputs if x.requires_grad])]
+
+
+def assert_matches(
+    loss: Callable[..., Tensor],
+    oracle: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    *,
+    rtol: float = 2e-5,
+    grad_rtol: float = 2e-5,
+    atol: float = 0,
+    upstream: float = 1,
+) -> None:
+    """Compare a loss and its gradients, by the norm of their errors, with `oracle` run in float64."""
+    doubles = [x.double() if x.is_floating_point() else x.long() for x in inputs]
+    results = zip(
+        value_and_grads(loss, inputs, upstream), value_and_grads(oracle, doubles, upstream), strict=True
+    )
+    for index, (result, exact) in enumerate(results):
+        error, norm = (result - exact).norm().item(), exact.norm().item()
+        name, allowed = (f"gradient {index}", grad_rtol) if index else ("the loss", rtol)
+        allowed += torch.finfo(result.dtype).eps / 2  # the result's own rounding
+        assert error <= allowed * norm + atol, f"{name}, of norm {norm:.3g}, is off by {error:.3g}"
