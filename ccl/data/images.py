@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import struct
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,19 +17,9 @@ from ccl.data.samples import Sample, visible_entries
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 2**30
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif",
+    ".heic", ".heif", ".jp2", ".jxl",  # not decoded, but named rather than passed over
+)  # fmt: skip
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # none of these runs a program
 _TOO_LARGE = f"oversized: more than {MAX_PIXELS:,} pixels"
 
@@ -41,17 +30,22 @@ class BadImageError(Exception):
     """An image cannot be used. The message says why; the caller names the file."""
 
 
-def find_images(
-    folder: Path, entries: Callable = visible_entries, above: tuple[Path, ...] = ()
+def find_images(folder: Path, entries: Callable = visible_entries) -> Iterator[str]:
+    return find_files(folder, SUFFIXES, entries)
+
+
+def find_files(
+    folder: Path, suffixes: tuple[str, ...], entries: Callable, above: tuple[Path, ...] = ()
 ) -> Iterator[str]:
-    """The images at any depth below `folder`, relative to it. Links are followed, but not in a circle."""
+    """The files at any depth below `folder`, relative to it. Links are followed, but not in a circle."""
     real = folder.resolve()
-    if real in above:
+    if any(outer.is_relative_to(real) for outer in above):
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in find_images(Path(entry), entries, (*above, real)))
-        elif entry.name.lower().endswith(SUFFIXES):
+            inner = find_files(Path(entry), suffixes, entries, (*above, real))
+            yield from (f"{entry.name}/{name}" for name in inner)
+        elif entry.name.lower().endswith(suffixes):
             yield entry.name
 
 
@@ -70,6 +64,8 @@ def read_bytes(path: Path, offset: int = 0, length: int = -1) -> bytes:
         raise BadImageError("missing file") from error
     except OSError as error:
         raise BadImageError(f"unreadable: {error.strerror}") from error
+    except ValueError as error:
+        raise BadImageError("missing file: no file can have this name") from error
 
 
 def read_sample(root: Path, sample: Sample) -> bytes:
@@ -89,10 +85,12 @@ def opened(encoded: bytes) -> Iterator[Image.Image]:
             raise BadImageError(_TOO_LARGE)
         yield image
     except UnidentifiedImageError as error:
-        raise BadImageError("not an image, or its header is truncated") from error
+        raise BadImageError("not an image in a supported format, or its header is truncated") from error
     except Image.DecompressionBombError as error:
         raise BadImageError(_TOO_LARGE) from error
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+    except BadImageError:
+        raise
+    except Exception as error:  # Pillow's decoders raise nearly every type on damaged files
         raise BadImageError(f"truncated or damaged: {error}") from error
 
 

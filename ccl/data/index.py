@@ -3,10 +3,10 @@
 import json
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock
@@ -14,13 +14,14 @@ from filelock import FileLock
 from ccl.console import progress
 from ccl.data.images import digest
 from ccl.data.layouts import read_layout
-from ccl.data.samples import Listing, Problem, Sample
+from ccl.data.samples import Listing, Problem, Sample, file_state
 from ccl.data.verify import verify
 from ccl.errors import UserError
-from ccl.files import atomic, make_folder, write_json
+from ccl.files import atomic, make_folder
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 WATCH_LIMIT = 200_000  # in a larger split only the folders are watched, not each image
+CRC_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that end with their own CRC-32
 
 # The columns that the sampler needs. The rest of a sample is JSON, at `start` in one array of bytes.
 COLUMNS = np.dtype([
@@ -44,7 +45,9 @@ class Split:
     def __getitem__(self, index: int) -> Sample:
         row = self.columns[index]
         values = json.loads(self.records[row["start"] : row["start"] + row["bytes"]].tobytes())
-        return Sample(*values)._replace(label=int(row["label"]))
+        name, file, _, boxes, frame, masks, *rest = values
+        truth = tuple(map(tuple, boxes)), frame and tuple(frame), tuple(masks)
+        return Sample(name, file, int(row["label"]), *truth, *rest)
 
     @property
     def annotated(self) -> bool:
@@ -70,7 +73,15 @@ class Index:
     layout: str
     classes: list[str]
     splits: dict[str, Split]
-    problems: list[Problem]
+    spoiling: list[Problem]  # the problems that leave an image out, or stop an evaluation
+    problem_count: int
+    packed_problems: (
+        np.ndarray
+    )  # a resized copy of a data set has one for each image, and few callers want them
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [Problem(*values) for values in _from_json(self.packed_problems)]
 
 
 def load_index(folder: str | Path, rebuild: bool = False, cache: Path | None = None) -> Index:
@@ -78,14 +89,15 @@ def load_index(folder: str | Path, rebuild: bool = False, cache: Path | None = N
     root = Path(os.path.abspath(folder))  # noqa: PTH100 - links stay: a layout may lie beside the link
     if not root.is_dir():
         raise UserError(f"--data: {folder} is not a folder")
-    cache = make_folder((cache or cache_folder()) / "index" / digest(os.fsencode(root)), "CCL_CACHE")
-    with FileLock(cache / "lock"):  # one rank builds while the others wait
-        index = None if rebuild else _open(root, cache)
-        if index is None:
-            _build(root, cache)
-            index = _open(root, cache, check=False)
-    assert index is not None
-    return index
+    file = cache_file(root, cache)
+    if not rebuild and (index := _cached(root, file)):
+        return index
+    make_folder(file.parent, "CCL_CACHE")
+    with FileLock(file.with_suffix(".lock")):  # one rank builds while the others wait
+        if not rebuild and (index := _cached(root, file)):
+            return index
+        write_arrays(file, _build(root))
+        return _as_index(root, read_arrays(file))
 
 
 def cache_folder() -> Path:
@@ -93,72 +105,110 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CCL_CACHE") or base / "ccl")
 
 
-def _open(root: Path, cache: Path, check: bool = True) -> Index | None:
+def cache_file(root: Path, cache: Path | None = None) -> Path:
+    return (cache or cache_folder()) / "index" / f"{digest(os.fsencode(root))}.v{CACHE_VERSION}.bin"
+
+
+def write_arrays(file: Path, arrays: dict[str, np.ndarray]) -> None:
+    """One file, so that it is replaced whole: a line of JSON with each array's size, the bytes, and a CRC-32."""
+    parts = [json.dumps({name: array.nbytes for name, array in arrays.items()}).encode() + b"\n"]
+    checksum = 0
+    with atomic(file) as partial, partial.open("wb") as stream:
+        for part in (*parts, *(array.view(np.uint8).data for array in arrays.values())):
+            stream.write(part)
+            checksum = zlib.crc32(part, checksum)
+        stream.write(checksum.to_bytes(4, "little"))
+
+
+def read_arrays(file: Path) -> dict[str, np.ndarray]:
+    """The bytes of each array, mapped rather than loaded. Raises ValueError if the file is damaged."""
+    with file.open("rb") as stream:
+        checksum = 0
+        while block := stream.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+        if checksum != CRC_RESIDUE:
+            raise ValueError(f"{file} is damaged")
+        stream.seek(0)
+        sizes = json.loads(line := stream.readline())
+        content = np.asarray(np.memmap(stream, np.uint8, "r", len(line)))
+    return dict(zip(sizes, np.split(content, np.cumsum(list(sizes.values())))[:-1], strict=True))
+
+
+def _cached(root: Path, file: Path) -> Index | None:
     try:
-        header = json.loads((cache / "index.json").read_bytes())
-        if check and (
-            header["version"] != CACHE_VERSION or header["stamp"] != _stamp(root, header["watched"])
-        ):
-            return None
-        splits = {
-            name: Split(
-                name, root, *(np.load(cache / f"{name}.{part}.npy", "r") for part in ("columns", "records"))
-            )
-            for name in header["splits"]
-        }
-    except (OSError, ValueError, KeyError, EOFError):  # no cache yet, or a damaged one
+        arrays = read_arrays(file)
+    except (OSError, ValueError):
         return None
-    return Index(root, header["layout"], header["classes"], splits, [Problem(*p) for p in header["problems"]])
+    watched, stamp = _from_json(arrays["watched"])
+    return _as_index(root, arrays) if stamp == _stamp(file_state(root, name) for name in watched) else None
 
 
-def _build(root: Path, cache: Path) -> None:
-    (cache / "index.json").unlink(missing_ok=True)
+def _as_index(root: Path, arrays: dict[str, np.ndarray]) -> Index:
+    layout, classes, names, spoiling, count = _from_json(arrays["header"])
+    splits = {
+        name: Split(name, root, arrays[f"{name}.columns"].view(COLUMNS), arrays[f"{name}.records"])
+        for name in names
+    }
+    return Index(root, layout, classes, splits, [Problem(*p) for p in spoiling], count, arrays["problems"])
+
+
+def _build(root: Path) -> dict[str, np.ndarray]:
     layout, listing = read_layout(root)
-    watched = _watched(listing)
-    stamp = _stamp(root, watched)  # before the images are opened, so that a change meanwhile is noticed
+    _watch_images(listing)  # before they are opened, so that a change meanwhile is noticed
     seen: dict[str, tuple[str, str]] = {}
-    names = [name for name in ("train", "val", "test") if listing.splits.get(name)]
-    with progress("Checking images", sum(len(listing.splits[name]) for name in names)) as advance:
-        for name in names:
-            for part, array in _pack(listing, name, seen, advance).items():
-                with atomic(cache / f"{name}.{part}.npy") as partial, partial.open("wb") as file:
-                    np.save(file, array)
-    header = {"version": CACHE_VERSION, "layout": layout, "classes": listing.classes, "splits": names}
-    write_json(
-        cache / "index.json", header | {"problems": listing.problems, "watched": watched, "stamp": stamp}
-    )
+    arrays, names = {}, []
+    with progress("Checking images", sum(map(len, listing.splits.values()))) as advance:
+        for name in ("train", "val", "test"):
+            columns, records = _pack(listing, name, seen, advance)
+            if len(columns):
+                names.append(name)
+                arrays |= {f"{name}.columns": columns, f"{name}.records": records}
+            elif name != "train" and (lost := [p for p in listing.problems if p.spoils and p.split == name]):
+                # Otherwise another split would take its role in silence.
+                listing.reject(None, lost[0].file, f"{lost[0].reason}, and no other {name} image can be used")
+    spoiling = [problem for problem in listing.problems if problem.spoils]
+    for problem in spoiling:  # mending a file in place is noticed in a split of any size
+        listing.watch(problem.file)
+    return arrays | {
+        "header": _to_json([layout, listing.classes, names, spoiling, len(listing.problems)]),
+        "problems": _to_json(listing.problems),
+        "watched": _to_json([list(listing.watched), _stamp(listing.watched.values())]),
+    }
 
 
 def _pack(
     listing: Listing, split: str, seen: dict[str, tuple[str, str]], advance: Callable
-) -> dict[str, np.ndarray]:
-    columns, records, count = np.zeros(len(listing.splits[split]), COLUMNS), bytearray(), 0
-    for count, (sample, size, _, _) in enumerate(verify(listing, split, seen), 1):
+) -> tuple[np.ndarray, np.ndarray]:
+    columns, records, count = np.zeros(len(listing.splits.setdefault(split, [])), COLUMNS), bytearray(), 0
+    for count, (sample, size, _) in enumerate(verify(listing, split, seen), 1):
         record, key = json.dumps(sample, separators=(",", ":")).encode(), zlib.crc32(os.fsencode(sample.name))
         truth = bool(sample.boxes), bool(sample.masks)
         columns[count - 1] = (sample.label, *size, key, len(records), len(record), *truth)
         records += record
         if count % 256 == 0:
             advance(256)
-    return {"columns": columns[:count], "records": np.frombuffer(records, np.uint8)}
+    return columns[:count], np.frombuffer(records, np.uint8)
 
 
-def _watched(listing: Listing) -> list[str]:
-    watched = set(listing.watched)
-    for samples in listing.splits.values():
+def _watch_images(listing: Listing) -> None:
+    for split, samples in listing.splits.items():
+        few = len(samples) <= WATCH_LIMIT
         for sample in samples:
-            watched.add(sample.file.rpartition("/")[0] or ".")
-            if len(samples) <= WATCH_LIMIT or sample.length >= 0:
-                watched.update(filter(None, (sample.file, *sample.masks, sample.ignore)))
-    return sorted(watched)
+            for name in filter(None, (sample.file, *sample.masks, sample.ignore)):
+                listing.watch(name.rpartition("/")[0] or ".")
+                if few:
+                    listing.watch(name)
+        for name in listing.sidecars.get(split, ()) if few else ():
+            listing.watch(name)
 
 
-def _stamp(root: Path, watched: list[str]) -> str:
-    state = []
-    for name in watched:
-        try:
-            status = os.stat(f"{root}/{name}")  # noqa: PTH116 - several times as fast as pathlib
-            state.append((status.st_size, status.st_mtime_ns))
-        except (OSError, ValueError):
-            state.append((-1, -1))
-    return digest(np.array(state, np.int64).tobytes())
+def _stamp(states: Iterable[tuple[int, ...]]) -> str:
+    return digest(repr(list(states)).encode())
+
+
+def _to_json(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _from_json(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())

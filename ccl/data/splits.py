@@ -8,6 +8,7 @@ from ccl.console import say
 from ccl.data.index import Index, Split
 from ccl.data.sampler import mix
 from ccl.errors import UserError
+from ccl.results import plain
 
 TEST_SHARE = 0.1  # held out where the data has neither `val` nor `test`
 MOST_PER_CLASS = 25  # of a validation holdout
@@ -37,11 +38,12 @@ def assign_roles(index: Index, holdout: float) -> Splits:
 
 def require_whole(index: Index, split: Split) -> None:
     """Refuse to score a split that would silently lack an image or a box."""
-    spoiled = [p for p in index.problems if p.spoils and p.split == split.name]
+    spoiled = [problem for problem in index.spoiling if problem.split in (split.name, None)]
     if spoiled:
         more = f" (and {len(spoiled) - 1} more: `ccl check` lists them)" if len(spoiled) > 1 else ""
         first = spoiled[0]
-        raise UserError(f"{index.root / first.file}: {first.reason}{more}; mend the {split.name} split first")
+        what = f"the {first.split} split" if first.split else "that"
+        raise UserError(f"{index.root / first.file}: {first.reason}{more}; mend {what} first")
 
 
 def bad_image_allowance(train: Split, share: float) -> int:
@@ -50,18 +52,18 @@ def bad_image_allowance(train: Split, share: float) -> int:
 
 def left_out(index: Index, train: Split, share: float) -> list[str]:
     """Name and count the training images that cannot be used; refuse if they are too many."""
-    # A bad box or mask does no harm to training, which uses neither.
-    harmless = ("bad box", "mask:", "size mismatch")
-    bad = [p for p in index.problems if p.spoils and p.split == "train" and not p.reason.startswith(harmless)]
-    if len(bad) > bad_image_allowance(train, share) or not train.columns["width"].any():
+    bad = [problem for problem in index.spoiling if problem.split == "train"]
+    if bad and (len(bad) > bad_image_allowance(train, share) or not train.columns["width"].any()):
         raise UserError(
             f"{len(bad)} training images cannot be used, such as {index.root / bad[0].file} ({bad[0].reason}): "
             "`ccl check` lists them; mend them or raise --loader.max_bad_share"
         )
     for problem in bad[:20]:
-        say(f"Left out {problem.file}: {problem.reason}")
+        say(plain(f"Left out {problem.file}: {problem.reason}"))
     if bad:
         say(f"{len(bad)} training image(s) left out; results.json lists them.")
+    if others := index.problem_count - len(bad):
+        say(f"The data has {others:,} problem(s) that do not stop training; `ccl check` lists them.")
     return [problem.file for problem in bad]
 
 

@@ -1,14 +1,13 @@
 """Boxes from Pascal VOC XML, COCO JSON and CSV files."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from ccl.data.layouts.lists import numbers, posix, table
-from ccl.data.samples import Box, Listing
+from ccl.data.layouts.lists import OtherFileError, box, frame, posix, table
+from ccl.data.samples import Box, Listing, folded
 from ccl.errors import UserError
 
 _FILE = "file|filename|filepath|path|image|imagename|imagepath|imageid|name"
@@ -16,9 +15,11 @@ _CORNERS = (
     (_FILE, "x0|xmin|left", "y0|ymin|top", "x1|xmax|right", "y1|ymax|bottom"),
     (_FILE, "x1", "y1", "x2", "y2"),
 )
-_EXTENTS = (_FILE, "x|x0|xmin|left", "y|y0|ymin|top", "w|width", "h|height")
+_EXTENTS = (_FILE, "x|x0|x1|xmin|left", "y|y0|y1|ymin|top", "w|width", "h|height")
 _CLASS = "class|label|category|classname"
 CSV_HEADERS = tuple(header for plain in (*_CORNERS, _EXTENTS) for header in ((*plain, _CLASS), plain))
+
+Objects = list[tuple[str | None, Box]]  # class name, if given, and box
 
 
 class Annotation(NamedTuple):
@@ -26,59 +27,65 @@ class Annotation(NamedTuple):
 
     place: str
     image: str  # as the file spells it
-    objects: list[tuple[str | None, Box]]  # class name, if given, and box
+    objects: Objects
     frame: tuple[float, float] | None = None
+    fault: str | None = None  # why the file could not be read
+
+
+def own_boxes(objects: Objects, own: str, classes: Container[str]) -> tuple[Box, ...]:
+    """The boxes named as the image's class or, failing that, those not named as another of `classes`.
+
+    `own` and `classes` are folded names.
+    """
+    named = [(folded(name or ""), corners) for name, corners in objects]
+    exact = tuple(corners for name, corners in named if name == own)
+    return exact or tuple(corners for name, corners in named if name not in classes)
 
 
 def read_voc(path: Path) -> Annotation:
+    """There is a file for each image, so a damaged one is that image's fault rather than an error."""
     try:
         tree = ElementTree.parse(path).getroot()
-    except (ElementTree.ParseError, OSError) as error:
-        raise UserError(f"{path} is not readable XML: {error}") from error
-    objects: list[tuple[str | None, Box]] = []
-    for item in tree.findall("object"):
-        corners = [item.findtext(f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")]
-        x0, y0, x1, y1 = numbers(str(path), corners, 4)
-        objects.append((item.findtext("name", "").strip(), (x0, y0, x1, y1)))
-    frame = _frame(str(path), tree.findtext("size/width"), tree.findtext("size/height"))
-    return Annotation(str(path), path.stem, objects, frame)
+        objects: Objects = []
+        for number, item in enumerate(tree.findall("{*}object"), 1):
+            corners = [item.findtext("{*}bndbox/{*}" + key) for key in ("xmin", "ymin", "xmax", "ymax")]
+            objects.append((item.findtext("{*}name", "").strip(), box(f"object {number}", corners)))
+        size = frame("size", [tree.findtext("{*}size/{*}" + key, "").strip() for key in ("width", "height")])
+    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+        return Annotation(str(path), path.stem, [], fault=f"bad box file: {error}")
+    return Annotation(str(path), path.stem, objects, size)
 
 
 def read_coco(listing: Listing, path: Path) -> Iterator[Annotation]:
     """Nothing if the file is some other kind of JSON."""
     try:
         document = json.loads(listing.text(path))
-        if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
-            return
-        names = {category["id"]: str(category["name"]) for category in document.get("categories", [])}
-        objects = defaultdict(list)
+    except json.JSONDecodeError as error:
+        raise OtherFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
+    if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
+        return
+    try:
+        names = {str(kind["id"]): str(kind["name"]).strip() for kind in document.get("categories") or []}
+        objects: dict[str, Objects] = {str(image["id"]): [] for image in document["images"]}
+        if len(objects) < len(document["images"]):
+            raise UserError(f"{path}: two of its images have the same id")
         for item in document["annotations"]:
-            x, y, width, height = numbers(f"{path}: annotation {item.get('id')}", item["bbox"], 4)
-            objects[item["image_id"]].append(
-                (names.get(item.get("category_id")), (x, y, x + width, y + height))
-            )
+            place, image_id = f"{path}: annotation {item.get('id')}", str(item["image_id"])
+            if image_id not in objects:
+                raise UserError(f"{place}: `images` has no id {image_id}")
+            name = names.get(str(item.get("category_id")))
+            objects[image_id].append((name, box(place, item["bbox"], extents=True)))
         for image in document["images"]:
             place = f"{path}: image {image['id']}"
-            frame = _frame(place, image.get("width"), image.get("height"))
-            yield Annotation(place, posix(image["file_name"]), objects[image["id"]], frame)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
+            size = frame(place, [image.get("width"), image.get("height")])
+            yield Annotation(place, posix(image["file_name"].strip()), objects[str(image["id"])], size)
     except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} does not follow the COCO format: {error!r}") from error
+        fault = f"an entry lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} does not follow the COCO format: {fault}") from error
 
 
 def read_csv(listing: Listing, path: Path) -> Iterator[Annotation]:
     for place, row in table(listing, path, CSV_HEADERS):
-        image, *corners = list(row.values())[:5]
-        if not any(corners):
-            continue  # an image that is listed without a box
-        x0, y0, x1, y1 = numbers(place, corners, 4)
-        box = (x0, y0, x0 + x1, y0 + y1) if "w" in row else (x0, y0, x1, y1)
-        yield Annotation(place, posix(image), [(row.get("class"), box)])
-
-
-def _frame(place: str, width: str | None, height: str | None) -> tuple[float, float] | None:
-    if not width or not height:
-        return None
-    frame = numbers(place, [width, height], 2)
-    return (frame[0], frame[1]) if min(frame) > 0 else None
+        image, *cells = list(row.values())[:5]
+        if any(cells):  # an image may be listed without a box
+            yield Annotation(place, posix(image), [(row.get("class"), box(place, cells, extents="w" in row))])

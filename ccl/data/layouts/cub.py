@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ccl.data.layouts.lists import integer, lines, numbers, posix
+from ccl.data.layouts.lists import box, integer, lines, one_each, posix
 from ccl.data.samples import Box, Listing, Sample
 from ccl.errors import UserError
 
@@ -14,7 +14,8 @@ def recognise(folder: Path) -> bool:
 
 
 def read(listing: Listing, folder: Path) -> None:
-    names = {key: name for _, key, name in _unique(listing, folder / "classes.txt")}
+    listing.published = True
+    names = one_each(_rows(listing, folder / "classes.txt"))
     listing.classes = [names[key] for key in sorted(names)]
     positions = {key: position for position, key in enumerate(sorted(names))}  # a subset's labels have gaps
     labels = _integers(listing, folder / "image_class_labels.txt")
@@ -22,7 +23,9 @@ def read(listing: Listing, folder: Path) -> None:
     boxes = _boxes(listing, folder / "bounding_boxes.txt")
     images = listing.relative(folder / "images")
 
-    for place, key, name in _unique(listing, folder / "images.txt"):
+    rows = list(_rows(listing, folder / "images.txt"))
+    one_each(rows)
+    for place, key, name in rows:
         if in_training.get(key) not in (0, 1):
             raise UserError(f"{place}: image {key} needs a 0 or a 1 in train_test_split.txt")
         split, file = "train" if in_training[key] else "test", f"{images}/{posix(name)}"
@@ -30,7 +33,7 @@ def read(listing: Listing, folder: Path) -> None:
             listing.reject(split, file, f"unknown label {labels.get(key)} for image {key} ({place})")
             continue
         if boxes and key not in boxes and split == "test":
-            listing.reject(split, file, f"no box for image {key} in bounding_boxes.txt")
+            listing.reject_truth(split, file, f"no box for image {key} in bounding_boxes.txt")
         listing.add(split, Sample(posix(name), file, positions[labels[key]], tuple(boxes.get(key, ()))))
 
 
@@ -42,24 +45,13 @@ def _rows(listing: Listing, path: Path) -> Iterator[tuple[str, int, str]]:
         yield place, integer(place, key), rest[0]
 
 
-def _unique(listing: Listing, path: Path) -> Iterator[tuple[str, int, str]]:
-    seen: dict[int, str] = {}
-    for place, key, value in _rows(listing, path):
-        if key not in seen:
-            seen[key] = value
-            yield place, key, value
-        elif seen[key] != value:
-            raise UserError(f"{place}: id {key} is listed twice, with different values")
-
-
 def _integers(listing: Listing, path: Path) -> dict[int, int]:
-    return {key: integer(place, value) for place, key, value in _unique(listing, path)}
+    return one_each((place, key, integer(place, value)) for place, key, value in _rows(listing, path))
 
 
 def _boxes(listing: Listing, path: Path) -> dict[int, list[Box]]:
     boxes = defaultdict(list)
     if path.exists():
         for place, key, value in _rows(listing, path):
-            x, y, width, height = numbers(place, value.split(), 4)
-            boxes[key].append((x, y, x + width, y + height))
+            boxes[key].append(box(place, value.split(), extents=True))
     return boxes

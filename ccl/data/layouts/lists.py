@@ -4,15 +4,19 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from ccl.data.samples import Listing
+from ccl.data.samples import Box, Listing
 from ccl.errors import UserError
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
-class NoHeaderError(UserError):
-    """A table lacks the columns that were asked for."""
+
+class OtherFileError(UserError):
+    """A file lacks the structure that was asked for, so it may be about something else."""
 
 
 def lines(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
@@ -34,18 +38,23 @@ def table(
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            columns = next(filter(None, (_columns(row, headers) for row in rows)), None)
+            header = next((row for row in rows if _columns(row, headers)), [])
+            columns = _columns(header, headers)
             if columns is None:
                 continue
             for row in rows:
-                if any(cell.strip() for cell in row) and _columns(row, headers) is None:
-                    cells = {name: row[i].strip() if i < len(row) else "" for name, i in columns.items()}
-                    yield f"{path}:{rows.line_num}", cells
+                place, cells = f"{path}:{rows.line_num}", [cell.strip() for cell in row]
+                if any(cells[len(header) :]):
+                    raise UserError(
+                        f"{place}: more cells than the header has: quote any that holds {delimiter!r}"
+                    )
+                if any(cells) and row != header:  # joined tables repeat their header
+                    yield place, {name: cells[i] if i < len(cells) else "" for name, i in columns.items()}
         except csv.Error as error:
             raise UserError(f"{path}:{rows.line_num}: {error}") from error
         return
     expected = ",".join(column.split("|")[0] for column in headers[0])
-    raise NoHeaderError(f"{path} has no header row: it needs one such as {expected}")
+    raise OtherFileError(f"{path} has no header row: it needs one such as {expected}")
 
 
 def _columns(row: list[str], headers: Sequence[Sequence[str]]) -> dict[str, int] | None:
@@ -71,6 +80,27 @@ def numbers(place: str, cells: Sequence[str | None], count: int) -> tuple[float,
     if len(values) != count or not all(map(math.isfinite, values)):
         found = " ".join(map(str, cells))[:80]
         raise UserError(f"{place}: expected {count} plain number{'s' * (count > 1)}, found {found!r}")
+    return values
+
+
+def box(place: str, cells: Sequence[str | None], extents: bool = False) -> Box:
+    """Corners, from four cells that hold corners or, with `extents`, x, y, width and height."""
+    x, y, a, b = numbers(place, cells, 4)
+    return (x, y, x + a, y + b) if extents else (x, y, a, b)
+
+
+def frame(place: str, cells: Sequence[str | None]) -> tuple[float, float] | None:
+    """A listed width and height. Annotation tools leave them blank or 0 where they do not know them."""
+    width, height = numbers(place, [cell or "0" for cell in cells], 2)
+    return (width, height) if min(width, height) > 0 else None
+
+
+def one_each(rows: Iterable[tuple[str, Key, Value]]) -> dict[Key, Value]:
+    """The value of each key, from rows of place, key and value. A row may be repeated, but not contradicted."""
+    values: dict[Key, Value] = {}
+    for place, key, value in rows:
+        if values.setdefault(key, value) != value:
+            raise UserError(f"{place}: {key} is listed twice, with different values")
     return values
 
 
