@@ -14,7 +14,7 @@ from ccl.data.index import Split
 from ccl.data.loader import load_batches
 from ccl.data.sampler import fixed_plan, shuffled
 from ccl.errors import UserError
-from ccl.evaluation.inference import Predicted
+from ccl.evaluation.inference import Load, Predicted
 from ccl.models.heatmaps import predict
 from ccl.models.network import CounterfactualCAM
 from ccl.models.saved import TrainedModel
@@ -36,7 +36,12 @@ def check_adaptation(model: TrainedModel, method: Method, world: World) -> None:
 
 
 def adapt(
-    model: TrainedModel, method: Method, split: Split, window: np.ndarray, world: World
+    model: TrainedModel,
+    method: Method,
+    split: Split,
+    window: np.ndarray,
+    world: World,
+    load: Load = load_batches,
 ) -> Iterator[Predicted | None]:
     """Predict each batch on its own statistics, then take one step on it. Labels only choose plain CAM's map."""
     config = model.config
@@ -45,7 +50,7 @@ def adapt(
     scaler = torch.amp.GradScaler(world.device.type, enabled=network.precision == torch.float16)
     order, fresh = _batches(len(split), config.adapt.batch_size, config.seed, world)
     plans = [fixed_plan(indices, window) for indices in order]
-    with closing(load_batches(split, plans, config.model.image_size, config.loader, world.device)) as batches:
+    with closing(load(split, plans, config.model.image_size, config.loader, world.device)) as batches:
         for batch, count in zip(batches, fresh, strict=True):
             output = network(batch.images)
             with torch.no_grad():

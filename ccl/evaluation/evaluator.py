@@ -12,9 +12,10 @@ from ccl.config import Protocol
 from ccl.console import progress
 from ccl.data.geometry import WHOLE, centre_window
 from ccl.data.index import Split
+from ccl.data.loader import load_batches
 from ccl.errors import CclError
 from ccl.evaluation.adaptation import Method, adapt
-from ccl.evaluation.inference import Predicted, infer
+from ccl.evaluation.inference import Load, Predicted, infer
 from ccl.evaluation.scoremaps import save_scoremap
 from ccl.evaluation.scoring import Rules, Scores, score_batch, upsample
 from ccl.evaluation.tally import Tally
@@ -56,6 +57,7 @@ def evaluate_split(
     adaptation: Method | None = None,
     per_image: Path | None = None,
     scoremaps: Path | None = None,
+    load: Load = load_batches,
 ) -> Evaluation:
     """Score each image of `split` once. Its labels must be the model's."""
     size, settings = model.config.model.image_size, model.config.eval
@@ -64,7 +66,9 @@ def evaluate_split(
     )
     rules = Rules(model.threshold.value, protocol, window, backend=settings.backend)
     rounds = (
-        adapt(model, adaptation, split, window, world) if adaptation else infer(model, split, window, world)
+        adapt(model, adaptation, split, window, world, load)
+        if adaptation
+        else infer(model, split, window, world, load)
     )
     evaluation = Evaluation(split, Tally(rules))
     annotated = split.annotated

@@ -1,7 +1,7 @@
 """Running a model over a split. Each round yields this rank's share of the images, which may be none."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ccl.data.index import Split
-from ccl.data.loader import load_batches
+from ccl.data.loader import Batch, load_batches
 from ccl.data.sampler import fixed_plan
 from ccl.models.heatmaps import Prediction, predict
 from ccl.models.saved import TrainedModel
 from ccl.world import World
+
+Load = Callable[..., Generator[Batch, None, None]]  # `load_batches`, or something that gives the same batches
 
 
 class Predicted(NamedTuple):
@@ -23,13 +25,15 @@ class Predicted(NamedTuple):
     prediction: Prediction
 
 
-def infer(model: TrainedModel, split: Split, window: np.ndarray, world: World) -> Iterator[Predicted | None]:
+def infer(
+    model: TrainedModel, split: Split, window: np.ndarray, world: World, load: Load = load_batches
+) -> Iterator[Predicted | None]:
     """Ranks take whole batches in turn, so every image meets the same batch at any number of ranks."""
     config, size = model.config, model.config.eval.batch_size
     starts = range(0, len(split), size)
     own = [np.arange(start, min(start + size, len(split))) for start in starts[world.rank :: world.size]]
     plans = [fixed_plan(indices, window) for indices in own]
-    with closing(load_batches(split, plans, config.model.image_size, config.loader, world.device)) as batches:
+    with closing(load(split, plans, config.model.image_size, config.loader, world.device)) as batches:
         for batch in batches:
             with torch.no_grad():
                 prediction = predict(model.network, model.network(batch.images), config.eval, batch.labels)
