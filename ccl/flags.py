@@ -20,6 +20,13 @@ EVALUATION = (
     "loader.workers",
     "train.precision",
 )
+OBJECTIVES = ("max_box_acc_v2", "max_box_acc", "pxap", "top1_cls")  # none needs a fixed threshold
+PAPER_SETTINGS = {
+    "alpha": "loss.alpha",
+    "beta": "adapt.beta",
+    "delta": "adapt.delta",
+    "temperature": "adapt.temperature",
+}
 HEATMAP = ("eval.combination", "eval.map_source", "eval.threshold")
 
 
@@ -110,6 +117,39 @@ def _evaluate(parser: Parser) -> None:
     parser.settings(EVALUATION)
 
 
+def _tune(parser: Parser) -> None:
+    parser.recipe()
+    parser.data()
+    parser.out("the search's folder; the same command resumes the search in it")
+    add = parser.add_argument_group(
+        "search", "With no values and no --space, the search is a grid that covers the paper's values."
+    ).add_argument
+    for name, setting in PAPER_SETTINGS.items():
+        text = f"values of {setting}: a list, '[0.1, 0.2]', or a range, '{{low: 0.01, high: 1, log: true}}'"
+        add(f"--{name}", metavar="VALUES", help=text)
+    add("--space", type=Path, metavar="FILE", help="YAML that gives any setting a list or a range")
+    text = "the validation metric to maximise (default: %(default)s)"
+    add("--objective", choices=OBJECTIVES, default=OBJECTIVES[0], help=text)
+    add("--adapt", choices=("none", "ccl", "tent"), default="ccl", help="how trials adapt (default: ccl)")
+    for flag, default, text in (
+        ("--trainings", 8, "how many to draw, if a training setting has a range (default: 8)"),
+        ("--trials_per_training", 12, "how many to draw, if another setting has a range (default: 12)"),
+        ("--grace_epochs", None, "the first epoch at which ASHA may stop a training (default: a quarter)"),
+    ):
+        add(flag, type=_count, default=default, metavar="N", help=text)
+    parser.switch("--early_stop", True, "let ASHA stop poor trainings (default: true)")
+    add = parser.add_argument_group("resources").add_argument
+    add("--address", help="a Ray cluster's HOST:PORT, or auto (default: a private Ray on this machine)")
+    for flag, default, text in (
+        ("--cpus", None, "cores that the private Ray may use (default: all)"),
+        ("--ranks", 1, "DeepSpeed ranks of each training (default: 1)"),
+        ("--cpus_per_rank", None, "default: 1, or with GPUs an equal share of the cores"),
+    ):
+        add(flag, type=_count, default=default, metavar="N", help=text)
+    add("--gpus_per_rank", type=float, metavar="SHARE", help="0 to 1 (default: 1 where there are GPUs)")
+    parser.settings()
+
+
 def _locate(parser: Parser) -> None:
     parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
     parser.model()
@@ -172,6 +212,7 @@ def _scenes(parser: Parser) -> None:
 COMMANDS = {
     "train": ("Train on class labels, then evaluate. `deepspeed ccl/train.py` takes the same flags.", _train),
     "evaluate": ("Score a model on a data set, with or without test-time adaptation.", _evaluate),
+    "tune": ("Search for the best settings with Ray Tune, on validation images.", _tune),
     "locate": ("Name and box the object in each photo.", _locate),
     "score": ("Score any method's saved maps, with wsolevaluation's flags and files.", _score),
     "compare": ("Compare two evaluations image by image.", _compare),
@@ -194,6 +235,12 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
     return text.lower()[0] in "ty1"
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
 
 
 def _folder(text: str) -> Path:
