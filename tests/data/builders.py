@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 import shutil
 import tarfile
 from functools import partial
@@ -208,3 +209,22 @@ LAYOUTS = {
     "wsol_masks": partial(_wsol, masks=True),
     "webdataset": _webdataset,
 }
+
+
+def photo(path, size=(40, 30), kind="JPEG"):
+    """Write a small image that differs from the one at any other path."""
+    pixels = random.Random(str(path)).randbytes(3 * size[0] * size[1])
+    Image.frombytes("RGB", size, pixels).save(place(path), kind)
+    return path
+
+
+def photos(folder, *names):
+    for name in names:
+        photo(folder / name)
+    return folder
+
+
+def edit(path, old, new):
+    text = path.read_text(encoding="utf-8")
+    assert old in text
+    path.write_text(text.replace(old, new, 1), encoding="utf-8")

@@ -85,7 +85,10 @@ def read_coco(listing: Listing, path: Path) -> Iterator[Annotation]:
 
 
 def read_csv(listing: Listing, path: Path) -> Iterator[Annotation]:
+    place = None
     for place, row in table(listing, path, CSV_HEADERS):
         image, *cells = list(row.values())[:5]
         if any(cells):  # an image may be listed without a box
             yield Annotation(place, posix(image), [(row.get("class"), box(place, cells, extents="w" in row))])
+    if place is None:
+        listing.note(listing.relative(path), "it has a header but no rows")

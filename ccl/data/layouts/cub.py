@@ -32,9 +32,11 @@ def read(listing: Listing, folder: Path) -> None:
         if labels.get(key) not in positions:
             listing.reject(split, file, f"unknown label {labels.get(key)} for image {key} ({place})")
             continue
-        if boxes and key not in boxes and split == "test":
+        if boxes is not None and key not in boxes and split == "test":
             listing.reject_truth(split, file, f"no box for image {key} in bounding_boxes.txt")
-        listing.add(split, Sample(posix(name), file, positions[labels[key]], tuple(boxes.get(key, ()))))
+        listing.add(
+            split, Sample(posix(name), file, positions[labels[key]], tuple(boxes[key]) if boxes else ())
+        )
 
 
 def _rows(listing: Listing, path: Path) -> Iterator[tuple[str, int, str]]:
@@ -49,9 +51,10 @@ def _integers(listing: Listing, path: Path) -> dict[int, int]:
     return one_each((place, key, integer(place, value)) for place, key, value in _rows(listing, path))
 
 
-def _boxes(listing: Listing, path: Path) -> dict[int, list[Box]]:
+def _boxes(listing: Listing, path: Path) -> defaultdict[int, list[Box]] | None:
+    if not path.exists():
+        return None
     boxes = defaultdict(list)
-    if path.exists():
-        for place, key, value in _rows(listing, path):
-            boxes[key].append(box(place, value.split(), extents=True))
+    for place, key, value in _rows(listing, path):
+        boxes[key].append(box(place, value.split(), extents=True))
     return boxes

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from ccl.data.images import find_files, find_images
@@ -34,11 +33,12 @@ def read(listing: Listing, folder: Path) -> None:
             _read_split(listing, folder, entry.name)
 
 
-def _wnids(listing: Listing, path: Path) -> Iterator[str]:
-    for place, line in lines(listing, path):
-        if not (found := re.match(r"n\d+\b", line)):  # a stray line would shift the labels
-            raise UserError(f"{place}: expected a wnid such as n01440764 and its name, found {line[:80]!r}")
-        yield found[0]
+def _wnids(listing: Listing, path: Path) -> list[str]:
+    words = {place: re.split(r"[\s,;]", line)[0] for place, line in lines(listing, path)}
+    odd = [place for place, word in words.items() if not re.fullmatch(r"n\d+", word)]
+    if 0 < len(odd) < len(words):  # a title among the wnids would shift the labels
+        raise UserError(f"{odd[0]}: expected a wnid such as n01440764, found {words[odd[0]][:80]!r}")
+    return list(words.values())
 
 
 def _read_split(listing: Listing, folder: Path, split: str) -> None:

@@ -91,7 +91,7 @@ def box(place: str, cells: Sequence[str | None], extents: bool = False) -> Box:
 
 def frame(place: str, cells: Sequence[str | None]) -> tuple[float, float] | None:
     """A listed width and height. Annotation tools leave them blank or 0 where they do not know them."""
-    width, height = numbers(place, [cell or "0" for cell in cells], 2)
+    width, height = numbers(place, cells, 2) if any(cells) else (0, 0)
     return (width, height) if min(width, height) > 0 else None
 
 

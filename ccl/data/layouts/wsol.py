@@ -67,6 +67,8 @@ def read_split(listing: Listing, folder: Path, images: str, labelled: bool = Tru
             listing.reject_truth(folder.name, name, f"no box or mask in localization.txt ({place})")
         truth = tuple(boxes.get(name, ())), sizes.get(name), tuple(masks.get(name, ())), ignored.get(name)
         samples.append(Sample(name, file, labels.get(name, -1), *truth))
+    if labels and not samples:
+        listing.reject(folder.name, listing.relative(folder / "image_ids.txt"), "it lists no labelled image")
     return samples
 
 
