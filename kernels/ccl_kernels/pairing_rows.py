@@ -12,7 +12,7 @@ from ccl_kernels.tiles import span, store_split
 
 # Sharp pairs are taken this many partners and classes at a time. The first divides every tile size.
 _PARTNERS = tl.constexpr(16)
-_SHARP_BLOCK = tl.constexpr(128)
+_SHARP_BLOCK = tl.constexpr(32)
 
 
 @triton.jit

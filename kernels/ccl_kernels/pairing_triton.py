@@ -160,5 +160,6 @@ def _side_products(
         )
     pointers, mask = cells(rows_of(grad, first, height, classes, 1), row, column, TILE, TILE, 1)
     if accumulate:
-        total += tl.load(pointers, mask)
-    tl.store(pointers, total, mask)
+        tl.atomic_add(pointers, total, mask, sem="relaxed")  # never contended; a load could spill
+    else:
+        tl.store(pointers, total, mask)

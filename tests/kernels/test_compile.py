@@ -107,19 +107,20 @@ def test_cuda_graph_replays_on_new_values(device):
 
 
 def operands(rows, columns):
+    """An odd number of columns rules out vector loads, and so takes the most registers."""
     matrix = torch.empty(rows, columns, dtype=torch.bfloat16, requires_grad=True)
     return matrix, torch.zeros(rows, dtype=torch.long)
 
 
 def cross_entropy_launches():
-    for logits, labels in (operands(256, 200), operands(640, 1000), operands(2048, 1000)):
+    for logits, labels in (operands(256, 200), operands(640, 1000), operands(2048, 1001)):
         pair_cross_entropy(logits, logits, labels, backend="triton")
     for logits, labels in (operands(12, 200), operands(8192, 1000)):  # few foregrounds take three pieces
         pair_cross_entropy(logits[:100], logits, labels[:100], backend="triton")
 
 
 def entropy_launches():
-    for logits, _ in (operands(12, 200), operands(2048, 1000)):
+    for logits, _ in (operands(12, 200), operands(2048, 1001)):
         pair_entropy(logits, logits, backend="triton")
 
 
