@@ -75,6 +75,10 @@ class TrainConfig(Section):
     """DeepSpeed's ZeRO stage."""
     batch_norm: Literal["auto", "local", "sync", "frozen"] = "auto"
     """Whose statistics BatchNorm uses; auto is sync on several GPUs and local otherwise."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """torch.compile the step; auto does on a GPU, for runs of 500,000 images or more."""
+    cuda_graph: bool = True
+    """Replay the step as a CUDA graph, on one GPU with ZeRO 0, no accumulation and no fp16."""
     checkpoint_every: PositiveInt = 1000
     """Steps between checkpoints; one is also saved after each epoch."""
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3

@@ -104,7 +104,7 @@ def _apply(images: Any, operation: Any, matrix: Any, factor: Any) -> Any:
     elif operation == code("contrast"):
         result = augmentations.contrast.op(images, factor)
     elif operation == code("sharpness"):
-        smooth = augmentations.sharpness.op(images, _constant(augmentations.sharpness_kernel(-1.0), images))
+        smooth = fn.filter(images, _constant(augmentations.sharpness_kernel(-1.0), images))
         result = fn.cast_like(smooth * (1 - factor) + images * factor, images)
     elif operation == code("posterize"):
         result = images & types.Constant(
@@ -115,7 +115,7 @@ def _apply(images: Any, operation: Any, matrix: Any, factor: Any) -> Any:
     elif operation == code("auto_contrast"):
         result = augmentations.auto_contrast.op(images, None)
     else:
-        result = augmentations.equalize.op(images, None)
+        result = fn.equalize(images)
     return result
 
 

@@ -22,5 +22,6 @@ def boxes_in_view(sample: Sample, window: np.ndarray, size: int, flip: bool = Fa
     boxes = (np.array(sample.boxes) - corner * frame) * size / (extent * frame)
     if flip:
         boxes[:, [0, 2]] = size - boxes[:, [2, 0]]
-    # On the whole image a listed box may reach `size`; wsolevaluation leaves it so.
-    return boxes.clip(0, None if (window == WHOLE).all() else size - 1).astype(np.int64)
+    if (window == WHOLE).all():  # as wsolevaluation has it, where a listed box may reach `size`
+        return boxes.clip(0).astype(np.int64)
+    return boxes.round(6).clip(0, size - 1).astype(np.int64)

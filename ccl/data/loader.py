@@ -26,10 +26,14 @@ class Batch(NamedTuple):
     unreadable: dict[str, str]  # file -> reason, for each image that another stands in for
 
 
+def dali_installed() -> bool:
+    return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+
+
 def resolve_loader(config: LoaderConfig, device: torch.device) -> Literal["dali", "torch"]:
     if config.backend == "torch" or (config.backend == "auto" and device.type != "cuda"):
         return "torch"
-    if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
+    if dali_installed():
         return "dali"
     if config.backend == "dali":
         raise UserError("--loader.backend dali: DALI is not installed; install it or pass torch")

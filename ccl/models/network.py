@@ -62,10 +62,9 @@ class CounterfactualCAM(nn.Module):
             features = self.backbone(images)
             maps = [features] if self.extractor is None else [features, self.extractor(features)]
         branches = []
-        with torch.autocast(images.device.type, enabled=False):
-            for feature_map in maps:
-                pooled = feature_map.mean((2, 3), dtype=self.classifier.weight.dtype)
-                branches += [self.classifier(pooled), pooled, feature_map]
+        for feature_map in maps:
+            pooled = feature_map.mean((2, 3), dtype=self.classifier.weight.dtype)
+            branches += [self.classifier(pooled), pooled, feature_map]
         return Output(*branches)
 
     def batch_norms(self) -> list[nn.modules.batchnorm._BatchNorm]:

@@ -56,7 +56,11 @@ class Engine:
             "train_micro_batch_size_per_gpu": micro_batch,
             "gradient_accumulation_steps": config.accumulation,
             "gradient_clipping": 0.0,  # DeepSpeed clips at 1 unless told
-            "zero_optimization": {"stage": self.stage, "reduce_bucket_size": 25_000_000},
+            "zero_optimization": {
+                "stage": self.stage,
+                "reduce_bucket_size": 25_000_000,
+                "overlap_comm": world.device.type == "cuda",
+            },
             "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a step
         }
         self.engine = deepspeed.initialize(model=module, optimizer=self.adam, config=settings)[0]
@@ -94,6 +98,7 @@ class Engine:
         state["updates"] = torch.tensor(self.updates)
         if self.loss_scale:
             state["loss_scale"] = torch.tensor([self.loss_scale.value, self.loss_scale.clean_steps])
+        self._link_moments()
         for name, parameter in self.trained.items() if self.updates else ():
             for moment in MOMENTS:
                 state[f"{moment}/{name}"] = (
@@ -115,8 +120,7 @@ class Engine:
             for held in group["params"]:
                 self.adam.state[held] = {moment: torch.zeros_like(held) for moment in MOMENTS}
                 self.adam.state[held]["step"] = held.new_tensor(self.updates)
-        if self.stage:
-            self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+        self._link_moments()
         for name, parameter in self.trained.items():
             for moment in MOMENTS:
                 saved = state[f"{moment}/{name}"].to(parameter.device)
@@ -124,6 +128,11 @@ class Engine:
                     safe_set_full_optimizer_state(parameter, saved, moment)
                 else:
                     self.adam.state[parameter][moment].copy_(saved)
+
+    def _link_moments(self) -> None:
+        """ZeRO maps Adam's moments to the parameters only once, after stepping the first group alone."""
+        if self.stage:
+            self.engine.optimizer._relink_hp_params_optimizer_state()
 
     def _drop_overflow(self) -> bool:
         gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]

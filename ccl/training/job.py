@@ -67,6 +67,10 @@ def train(
                 "fingerprint": images.fingerprint,
             }
             job = _Job(model, images, out, world, batch, on_validation)
+            paths |= {
+                "precision": str(job.step.precision).removeprefix("torch."),
+                "step": str(job.step.acceleration),
+            }
             record |= {"batch": batch, "ranks": world.size, "paths": paths}
             world.on_first(lambda: run_folder.write_config(out, config, record))
             say(
@@ -111,7 +115,7 @@ class _Job:
         self.start, state = self.checkpoints.load()
         if self.start > self.schedule.last:
             raise UserError(f"--train.max_steps: {out} is already at step {self.start}")
-        self.step = TrainingStep(model.network, model.config, world)
+        self.step = TrainingStep(model.network, model.config, self.schedule.last * batch, world)
         micro_batch = batch // (world.size * config.accumulation)
         fp16 = self.step.precision == torch.float16
         self.engine = Engine(self.step, self.step.parameter_groups(), config, micro_batch, world, state, fp16)

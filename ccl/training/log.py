@@ -61,6 +61,8 @@ class Log:
         elapsed = time.perf_counter() - self.since
         row = {"step": step} | dict(zip(self.names, losses.mean(0).tolist(), strict=True)) | facts
         row |= {"images_per_second": batch * len(losses) / elapsed, "data_wait": self.waited / elapsed}
+        if self.world.device.type == "cuda":
+            row["gpu_memory_mb"] = torch.cuda.max_memory_reserved() / 2**20
         self.write(STEPS, row)
         self.pending, self.step = [], step
         self.restart_clock()

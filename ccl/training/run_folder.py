@@ -26,9 +26,9 @@ SHARING_WAIT = 10.0  # seconds that a network file system may take to show a new
 
 # These leave the weights as they would have been, up to rounding, so a resumed run may change them.
 FREE_TO_CHANGE = (
-    "train.max_steps", "train.zero_stage", "train.checkpoint_every", "train.keep_checkpoints", "train.log_every",
-    "train.timeout", "train.compile", "loader.backend", "loader.workers", "loader.max_bad_share", "loss.backend",
-    "eval.batch_size", "eval.backend",
+    "train.max_steps", "train.zero_stage", "train.compile", "train.cuda_graph", "train.timeout",
+    "train.checkpoint_every", "train.keep_checkpoints", "train.log_every", "loss.backend",
+    "loader.backend", "loader.workers", "loader.max_bad_share", "eval.batch_size", "eval.backend",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from ccl.errors import UserError
 from ccl.models.backbones import is_added
 from ccl.models.network import CounterfactualCAM, autocast_type
 from ccl.objectives import Terms, pooled, training_loss
+from ccl.training.acceleration import Accelerated, choose_acceleration
 from ccl.world import World
 
 
@@ -21,22 +22,35 @@ def resolve_batch_norm(config: TrainConfig, world: World) -> str:
 
 
 class TrainingStep(nn.Module):
-    """This rank's images and labels in; the loss terms of the global batch out."""
+    """This rank's images and labels in; the loss terms of the global batch out. The run will see `images` in all."""
 
-    def __init__(self, network: CounterfactualCAM, config: Config, world: World) -> None:
+    def __init__(self, network: CounterfactualCAM, config: Config, images: int, world: World) -> None:
         super().__init__()
         self.network, self.config, self.world = network, config, world
         self.batch_norm = resolve_batch_norm(config.train, world)
         self.precision = autocast_type(config.train.precision, world.device)
         if self.batch_norm == "sync":
             nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        self.acceleration = choose_acceleration(config.train, images, self.precision, world)
+        # Between ranks the pooled vectors are exchanged, and only the network before that is sped up.
+        self.fast = Accelerated(self.terms if world.size == 1 else self._vectors, network, self.acceleration)
+        torch.backends.cudnn.benchmark = True
         self.train()
 
     def forward(self, images: Tensor, labels: Tensor) -> Terms:
-        vectors = self.world.concatenate(pooled(self.network(images)))
-        return training_loss(
-            vectors, self.world.concatenate(labels), self.network.classifier, self.config.loss
-        )
+        if self.world.size == 1:
+            return self.fast(images, labels)
+        return self._loss(self.world.concatenate(self.fast(images)), self.world.concatenate(labels))
+
+    def _vectors(self, images: Tensor) -> Tensor:
+        return pooled(self.network(images))
+
+    def _loss(self, vectors: Tensor, labels: Tensor) -> Terms:
+        terms = training_loss(vectors, labels, self.network.classifier, self.config.loss)
+        return {name: term if name == "loss" else term.detach() for name, term in terms.items()}
+
+    def terms(self, images: Tensor, labels: Tensor) -> Terms:
+        return self._loss(self._vectors(images), labels)
 
     def train(self, mode: bool = True) -> "TrainingStep":
         super().train(mode)
