@@ -12,13 +12,14 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from ccl.errors import UserError
+from ccl_tune.sweeper import kill, swept_if_killed
 
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE = 100 * 2**20  # bytes; only settings and scores pass through it
@@ -87,10 +88,10 @@ def isolated() -> Iterator[Path]:
 @contextmanager
 def private_ray(cpus: int | None) -> Iterator[None]:
     """A Ray on this machine, none of whose processes is left afterwards."""
-    with isolated():
+    with isolated() as folder:
         import ray
 
-        others = psutil.Process().children(recursive=True)
+        others = _descendants()
         try:
             ray.init(
                 address="local",
@@ -101,13 +102,12 @@ def private_ray(cpus: int | None) -> Iterator[None]:
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )
-            yield
+            with swept_if_killed(folder, _descendants() - others):
+                yield
         finally:
-            started = [child for child in psutil.Process().children(recursive=True) if child not in others]
+            started = _descendants() - others
             ray.shutdown()
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            kill(started)
 
 
 @contextmanager
@@ -167,3 +167,7 @@ def share_out(ranks: int, cpus: int | None, gpus: float | None) -> Resources:
             "GPU(s): lower --ranks, --cpus_per_rank or --gpus_per_rank"
         )
     return Resources(ranks, cpus, gpus, slots)
+
+
+def _descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))

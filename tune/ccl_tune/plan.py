@@ -4,7 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ccl.config import Config, EvalConfig
 from ccl.console import say
@@ -25,13 +25,18 @@ from ccl_tune.space import (
 )
 
 
+class Images(NamedTuple):
+    fingerprint: str  # of all three splits
+    validation: int
+
+
 @dataclass(frozen=True)
 class Plan:
     config: Config  # what every trial shares
     space: Space
     data: Path
     out: Path
-    fingerprint: str  # of the data
+    images: Images
     objective: str
     adapt: Literal["ccl", "tent"] | None
     trainings: int  # this and the next count only for a stage with a range
@@ -73,7 +78,7 @@ class Plan:
             key: values if isinstance(values, list) else values._asdict()
             for key, values in self.space.items()
         }
-        facts |= {"--data": self.fingerprint, "--objective": self.objective, "--adapt": self.adapt}
+        facts |= {"--data": self.images.fingerprint, "--objective": self.objective, "--adapt": self.adapt}
         facts |= {"--early_stop": self.early_stop, "--grace_epochs": self.grace_epochs}
         if has_range(self.training_space):
             facts["--trainings"] = self.trainings
@@ -91,9 +96,18 @@ class Plan:
                     "--adapt ccl needs model.counterfactual to be true: pass --adapt tent or none"
                 )
 
+    def warn_if_one_batch(self) -> None:
+        """Adaptation predicts a batch before it learns from it, so in a single batch its loss changes nothing."""
+        batch = min(ends(self.space.get("adapt.batch_size", [self.config.adapt.batch_size])))
+        if batch >= self.images.validation and any(key.startswith("adapt.") for key in self.space):
+            say(
+                f"Warning: the {self.images.validation} validation images fit in one adaptation batch, so the "
+                "adaptation's settings cannot change a score: lower --adapt.batch_size."
+            )
 
-def prepare_validation(config: Config, data: Path, objective: str) -> tuple[Config, str]:
-    """The settings that leave validation images to choose on, and the data's fingerprint."""
+
+def prepare_validation(config: Config, data: Path, objective: str) -> tuple[Config, Images]:
+    """The settings that leave validation images to choose on."""
     index = load_index(data)
     splits, notes = assign_roles(index, config.eval.holdout), []
     if splits.val is None and not config.eval.holdout:
@@ -121,4 +135,5 @@ def prepare_validation(config: Config, data: Path, objective: str) -> tuple[Conf
         config = override(config, {"eval.threshold": None})
     for note in notes:
         say(note)
-    return config, "".join(split.fingerprint()[:8] for split in (splits.train, splits.val, splits.test))
+    fingerprint = "".join(split.fingerprint() for split in (splits.train, splits.val, splits.test))
+    return config, Images(fingerprint, len(splits.val))

@@ -48,13 +48,13 @@ def tune(
         config, space, {name: text for name, text in flags.items() if text is not None}, adapt
     )
     refuse_inside(out, data)
-    config, fingerprint = prepare_validation(config, data, objective)
+    config, images = prepare_validation(config, data, objective)
     plan = Plan(
         config=config,
         space=searched,
         data=data.absolute(),
         out=out.absolute(),
-        fingerprint=fingerprint,
+        images=images,
         objective=objective,
         adapt=adapt,
         trainings=trainings,
@@ -63,6 +63,7 @@ def tune(
         grace_epochs=grace_epochs,
     )
     plan.check(ranks)
+    plan.warn_if_one_batch()
 
     with open_ledger(make_result_folder(out), plan.identity()) as ledger:
         if ledger.test.status == "done":

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
@@ -34,10 +35,11 @@ SWITCHES = {
 
 def run(agenda: Agenda, resources: Resources, variables: Mapping[str, str]) -> None:
     """Do all of the agenda's work. Workers set the environment `variables` first."""
+    scratch = os.environ.get("RAY_TMPDIR")
     logging.getLogger("ray").setLevel(logging.CRITICAL)
     with (
         environment(SWITCHES | {"TUNE_MAX_PENDING_TRIALS_PG": str(resources.slots + 1)}),
-        tempfile.TemporaryDirectory(prefix="ccl-tune-", ignore_cleanup_errors=True) as storage,
+        tempfile.TemporaryDirectory(prefix="ccl-tune-", dir=scratch, ignore_cleanup_errors=True) as storage,
         deferred_stop() as stop,
         redirect_stdout(io.StringIO()),
     ):
