@@ -111,10 +111,10 @@ def cache_file(root: Path, cache: Path | None = None) -> Path:
 
 def write_arrays(file: Path, arrays: dict[str, np.ndarray]) -> None:
     """One file, so that it is replaced whole: a line of JSON with each array's size, the bytes, and a CRC-32."""
-    parts = [json.dumps({name: array.nbytes for name, array in arrays.items()}).encode() + b"\n"]
+    sizes = json.dumps({name: array.nbytes for name, array in arrays.items()}).encode() + b"\n"
     checksum = 0
     with atomic(file) as partial, partial.open("wb") as stream:
-        for part in (*parts, *(array.view(np.uint8).data for array in arrays.values())):
+        for part in (memoryview(sizes), *(array.view(np.uint8).data for array in arrays.values())):
             stream.write(part)
             checksum = zlib.crc32(part, checksum)
         stream.write(checksum.to_bytes(4, "little"))
@@ -156,7 +156,8 @@ def _build(root: Path) -> dict[str, np.ndarray]:
     layout, listing = read_layout(root)
     _watch_images(listing)  # before they are opened, so that a change meanwhile is noticed
     seen: dict[str, tuple[str, str]] = {}
-    arrays, names = {}, []
+    arrays: dict[str, np.ndarray] = {}
+    names = []
     with progress("Checking images", sum(map(len, listing.splits.values()))) as advance:
         for name in ("train", "val", "test"):
             columns, records = _pack(listing, name, seen, advance)

@@ -81,7 +81,8 @@ def _verify(listing: Listing, split: str, sample: Sample) -> Verified:
 
     key = digest(encoded)
     boxes = _usable_boxes(listing, split, sample, size)
-    if not all([_usable_mask(listing, split, mask, size) for mask in (*sample.masks, sample.ignore) if mask]):  # noqa: C419 - every bad mask is reported
+    usable = [_usable_mask(listing, split, mask, size) for mask in (*sample.masks, sample.ignore) if mask]
+    if not all(usable):
         sample = sample._replace(masks=(), ignore=None)
     sample = sample._replace(boxes=boxes, frame=sample.frame or size, jpeg_digest=key if ordinary else None)
     return Verified(sample, size, key)
