@@ -83,14 +83,29 @@ class Rank:
 
 class _RemoteRank(Rank):
     def locate(self) -> tuple[str, str, int]:
-        """This rank's node, its address, and a port that is free there."""
+        """This rank's node, its address, and a port there that it holds from now on."""
         address = ray.util.get_node_ip_address()
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.bind((address, 0))
-            return node_id(), address, probe.getsockname()[1]
+        self.listener = socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
+        return node_id(), address, self.listener.getsockname()[1]
 
     def join(self, resources: Resources, variables: Mapping[str, str]) -> None:
+        """The first rank hosts the rendezvous on its socket. PyTorch's own would listen on every interface."""
         take_resources(resources, variables)
+        from torch.distributed import TCPStore
+
+        if variables["RANK"] == "0":
+            address, port = self.listener.getsockname()[:2]
+            self.store = TCPStore(
+                address,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=self.listener.detach(),
+            )
+        self.listener.close()
 
 
 class RankGroup:
