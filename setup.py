@@ -8,6 +8,6 @@ setup(
     package_data={
         "ccl": ["py.typed", "recipes/*.yaml", "recipes/*/*.yaml", "report/*.html"],
         "ccl_kernels": ["py.typed"],
-        "ccl_tune": ["py.typed", "*.html"],
+        "ccl_tune": ["py.typed"],
     },
 )

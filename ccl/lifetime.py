@@ -33,7 +33,8 @@ def deferred_stop() -> Iterator[threading.Event]:
 def end_with_launcher() -> None:
     """Treat the launcher's death as SIGTERM. DeepSpeed's has two layers, and the outer passes on few signals."""
     launchers = psutil.Process().parents()[:2]
-    if not all("deepspeed" in " ".join(launcher.cmdline()) for launcher in launchers):
+    commands = [launcher.as_dict(["cmdline"], ad_value=[])["cmdline"] for launcher in launchers]
+    if not all("deepspeed" in " ".join(command) for command in commands):
         del launchers[1:]
 
     def watch() -> None:

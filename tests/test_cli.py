@@ -51,7 +51,8 @@ def test_help_loads_no_heavy_library():
 
 def test_using_a_model_needs_no_training_library(trained, scenes, tmp_path):
     script = "import sys, ccl.cli, ccl.commands.score, ccl.commands.evaluate\n"
-    script += "assert ccl.cli.main(sys.argv[1:]) == 0\nassert not {'deepspeed', 'ray', 'nvidia.dali'} & set(sys.modules)"
+    script += "assert ccl.cli.main(sys.argv[1:]) == 0\n"
+    script += "assert not {'deepspeed', 'ray', 'nvidia.dali'} & set(sys.modules)"
     arguments = ["locate", "--model", trained, "--out", tmp_path, scenes / "val"]
     assert subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True).returncode == 0
 

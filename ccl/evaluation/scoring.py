@@ -1,6 +1,7 @@
 """What one batch of score maps contributes to every metric, by wsolevaluation's rules (docs/evaluation.md)."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,9 +68,10 @@ def score_batch(maps: Tensor, samples: Sequence[Sample], root: Path, rules: Rule
     )
     centres = np.broadcast_to(CENTRE_BOXES, (len(boxes), *CENTRE_BOXES.shape))
     iou = _iou(np.concatenate([boxes[:, None], centres], axis=1), truths)
-    pixels = {
-        i: _histograms(maps[i], sample, root, rules) for i, sample in enumerate(samples) if sample.masks
-    }
+    masked = [i for i, sample in enumerate(samples) if sample.masks]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        histograms = pool.map(lambda i: _histograms(maps[i], samples[i], root, rules), masked)
+        pixels = dict(zip(masked, histograms, strict=True))
 
     rows = []
     for i, sample in enumerate(samples):

@@ -1,5 +1,7 @@
-"""Making a training step fast on a GPU: `torch.compile` fuses its kernels, and a CUDA graph launches them at once."""
+"""Making a training step fast: `torch.compile` fuses its kernels, and a CUDA graph launches them at once."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from ccl.console import say
 from ccl.world import World
 
 WORTH_COMPILING = 500_000  # images in the run; below this, compiling takes about as long as it saves
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,15 @@ def choose_acceleration(
         world.size == 1 and config.accumulation == 1 and config.zero_stage == 0 and precision != torch.float16
     )
     return Acceleration(compiled, graphed=on_gpu and config.cuda_graph and simple)
+
+
+def prepare_device(device: torch.device) -> None:
+    """Every step has the same shapes, so cuDNN may search for the best algorithm and malloc may keep its pages."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+    elif platform.libc_ver()[0] == "glibc":  # it would unmap each freed activation, and fault it in again
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from ccl.errors import UserError
 from ccl.models.backbones import is_added
 from ccl.models.network import CounterfactualCAM, autocast_type
 from ccl.objectives import Terms, pooled, training_loss
-from ccl.training.acceleration import Accelerated, choose_acceleration
+from ccl.training.acceleration import Accelerated, choose_acceleration, prepare_device
 from ccl.world import World
 
 
@@ -34,7 +34,7 @@ class TrainingStep(nn.Module):
         self.acceleration = choose_acceleration(config.train, images, self.precision, world)
         # Between ranks the pooled vectors are exchanged, and only the network before that is sped up.
         self.fast = Accelerated(self.terms if world.size == 1 else self._vectors, network, self.acceleration)
-        torch.backends.cudnn.benchmark = True
+        prepare_device(world.device)
         self.train()
 
     def forward(self, images: Tensor, labels: Tensor) -> Terms:

@@ -16,9 +16,8 @@ def evaluate(command, trained, scenes, tmp_path):
 
 def test_it_repeats_the_results_of_training(evaluate, trained, tmp_path):
     results, of_training = evaluate("out").results, json.loads((trained / "results.json").read_text())
-    metrics = (
-        ["top1_cls", "top5_cls", "top1_loc", "top5_loc", "gt_known", "max_box_acc", "max_box_acc_v2", "pxap", "centre_box"]
-    )
+    metrics = ["top1_cls", "top5_cls", "top1_loc", "top5_loc", "gt_known", "max_box_acc", "max_box_acc_v2"]
+    metrics += ["pxap", "centre_box"]
     assert all(
         results[key] == pytest.approx(of_training[key], abs=0.1) for key in (*metrics, "images", "threshold")
     )
@@ -103,10 +102,7 @@ def test_the_report_is_one_offline_file_and_escapes_names(scenes, tmp_path):
     train(tmp_path / "data", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()
     assert "<img src=x" not in page and "&lt;img src=x onerror=alert(1)&gt; &amp; &#34;é&#34;" in page
-    assert (
-        page.count(' src="') == page.count(' src="data:image/') >= 4
-        and "http" not in page.replace("http-equiv", "").split("data:")[0]
-    )
+    assert page.count(' src="') == page.count(' src="data:image/') >= 4 and "://" not in page
 
 
 @pytest.mark.download
