@@ -22,6 +22,7 @@ from ccl.config import Config
 from ccl.models.backbones import build_backbone
 from ccl.models.network import CounterfactualCAM
 from ccl.models.non_local import NonLocal
+from ccl.models.winograd import Conv3x3
 from ccl.recipes import load_recipe
 from ccl.world import cores_per_rank, local_device
 
@@ -48,6 +49,8 @@ class PlainModel(nn.Module):
         for name, block in list(network.named_modules()):
             if isinstance(block, NonLocal):
                 network.set_submodule(name, ExplicitAttention(block))
+            elif isinstance(block, Conv3x3):
+                block.__class__ = nn.Conv2d  # PyTorch's own convolution
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         features, classifier = self.network.backbone(images), self.network.classifier

@@ -12,6 +12,7 @@ provider:
   worker_ips: [node1]
 auth:
   ssh_user: ubuntu
+max_workers: 1
 setup_commands:
   - grep -q /shared/ccl/.venv ~/.bashrc || echo 'source /shared/ccl/.venv/bin/activate' >> ~/.bashrc
 head_start_ray_commands:

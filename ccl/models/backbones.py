@@ -8,6 +8,7 @@ from torch import nn
 
 from ccl.config import ModelConfig
 from ccl.models.non_local import NonLocal
+from ccl.models.winograd import Conv3x3
 
 Layers = list[tuple[str, nn.Module]]
 
@@ -72,7 +73,7 @@ def _vgg16(config: ModelConfig) -> Backbone:
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+    conv = Conv3x3(inputs, outputs)
     nn.init.kaiming_normal_(conv.weight)  # PyTorch's default fades out over 13 layers without BatchNorm
     return conv
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ccl.models.backbones import Backbone
+from ccl.models.winograd import Conv3x3
 
 
 class Output(NamedTuple):
@@ -73,10 +74,7 @@ class CounterfactualCAM(nn.Module):
 
 def _extractor(width: int, hidden: int) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv2d(width, hidden, 3, padding=1),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(hidden, width, 3, padding=1),
-        nn.ReLU(inplace=True),
+        Conv3x3(width, hidden), nn.ReLU(inplace=True), Conv3x3(hidden, width), nn.ReLU(inplace=True)
     )
 
 
