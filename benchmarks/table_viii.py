@@ -94,9 +94,11 @@ def losses_ms(width: int) -> float:
 
 
 def speeds(network: CounterfactualCAM, size: int) -> dict[str, float]:
-    config, world = load_recipe("cub/vgg16", {"train.compile": "never"}), World(local_device())
+    config = load_recipe("cub/vgg16", {"train.compile": "never", "model.image_size": size})
+    world = World(local_device())
     step = TrainingStep(network, config, 0, world)
     engine = Engine(step, step.parameter_groups(), config.train, BATCH, world)
+    step.speed_up(BATCH)
     engine.set_rate(1e-6)
     images = torch.randint(256, (BATCH, size, size, 3), dtype=torch.uint8, device=DEVICE).permute(0, 3, 1, 2)
     labels = torch.arange(BATCH, device=DEVICE)

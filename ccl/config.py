@@ -11,6 +11,9 @@ Protocol = Literal["whole", "crop"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 
+# The settings that shape a heatmap. A threshold chosen under some does not carry over to others.
+HEATMAP = ("eval.combination", "eval.map_source", "eval.threshold")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
@@ -50,7 +53,9 @@ class LossConfig(Section):
     """Path of the fused losses: Triton on a GPU and PyTorch elsewhere, or the one named."""
 
 
-class TrainConfig(Section):
+class EngineConfig(Section):
+    """What the loop, the engine, the schedule and the checkpoints need, for images and albums alike."""
+
     epochs: PositiveInt = 20
     """Length of training, and of the learning rate's decay."""
     max_steps: PositiveInt | None = None
@@ -63,22 +68,12 @@ class TrainConfig(Section):
     """Micro-steps that share one batch. Pairs are formed within a micro-step."""
     lr: PositiveFloat = 1e-4
     """Adam's peak learning rate at batch_size."""
-    backbone_lr_scale: Weight = 1.0
-    """Factor on lr for the pretrained layers."""
-    classifier_lr_scale: Weight = 1.0
-    """Factor on lr for the classifier."""
     warmup: Share | None = None
     """Share of the steps over which the rate rises. Unset: 0.05 if batch_per_rank grew the batch, else 0."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Autocast type; auto is bf16 on a GPU (fp16 before Ampere) and fp32 on the CPU."""
     zero_stage: Annotated[int, Field(ge=0, le=2)] = 0
     """DeepSpeed's ZeRO stage."""
-    batch_norm: Literal["auto", "local", "sync", "frozen"] = "auto"
-    """Whose statistics BatchNorm uses; auto is sync on several GPUs and local otherwise."""
-    compile: Literal["auto", "always", "never"] = "auto"
-    """torch.compile the step; auto does on a GPU, for runs of 500,000 images or more."""
-    cuda_graph: bool = True
-    """Replay the step as a CUDA graph, on one GPU with ZeRO 0, no accumulation and no fp16."""
     checkpoint_every: PositiveInt = 1000
     """Steps between checkpoints; one is also saved after each epoch."""
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
@@ -87,6 +82,19 @@ class TrainConfig(Section):
     """Steps between rows of metrics.jsonl."""
     timeout: Annotated[float, Field(ge=5)] = 60
     """Seconds of silence after which a rank counts as dead."""
+
+
+class TrainConfig(EngineConfig):
+    backbone_lr_scale: Weight = 1.0
+    """Factor on lr for the pretrained layers."""
+    classifier_lr_scale: Weight = 1.0
+    """Factor on lr for the classifier."""
+    batch_norm: Literal["auto", "local", "sync", "frozen"] = "auto"
+    """Whose statistics BatchNorm uses; auto is sync on several GPUs and local otherwise."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """torch.compile the step; auto does on a GPU, for runs of 500,000 images or more, unless BatchNorm is sync."""
+    cuda_graph: bool = True
+    """Replay the step as a CUDA graph, on one GPU with ZeRO 0, no accumulation and no fp16."""
 
 
 class LoaderConfig(Section):

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ccl
+from ccl.config import HEATMAP
 from ccl.errors import UserError
 from ccl.recipes import recipe_names, setting_fields, suggest
 
-DEFAULT_RECIPE = "cub/resnet18-quick"
+DEFAULT_RECIPE = "default"
 EVALUATION = (
     "seed",
     "eval.",
@@ -27,7 +28,7 @@ PAPER_SETTINGS = {
     "delta": "adapt.delta",
     "temperature": "adapt.temperature",
 }
-HEATMAP = ("eval.combination", "eval.map_source", "eval.threshold")
+TABLES = ("I", "II", "III", "IV", "V", "VI", "VII")
 
 
 class Parser(argparse.ArgumentParser):
@@ -150,6 +151,16 @@ def _tune(parser: Parser) -> None:
     parser.settings()
 
 
+def _reproduce(parser: Parser) -> None:
+    parser.add_argument("--table", type=str.upper, choices=TABLES, required=True)
+    parser.data()
+    parser.out("the folder for the runs; the same command resumes, and tables share their runs")
+    parser.add_argument("--seeds", type=_count, default=3, metavar="N", help="runs of each row (default: 3)")
+    text = "run the rows on this recipe, in place of the paper's backbones"
+    parser.add_argument("--recipe", dest="base", metavar="RECIPE", help=text)
+    parser.settings()
+
+
 def _locate(parser: Parser) -> None:
     parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
     parser.model()
@@ -213,6 +224,7 @@ COMMANDS = {
     "train": ("Train on class labels, then evaluate. `deepspeed ccl/train.py` takes the same flags.", _train),
     "evaluate": ("Score a model on a data set, with or without test-time adaptation.", _evaluate),
     "tune": ("Search for the best settings with Ray Tune, on validation images.", _tune),
+    "reproduce": ("Run a table of the paper over several seeds, beside its figures.", _reproduce),
     "locate": ("Name and box the object in each photo.", _locate),
     "score": ("Score any method's saved maps, with wsolevaluation's flags and files.", _score),
     "compare": ("Compare two evaluations image by image.", _compare),

@@ -25,8 +25,10 @@ class NonLocal(nn.Module):
             for conv in (self.query, self.key, self.value)
         )
         # Flash attention, the only fused kind on the CPU, needs equal widths. Zeros change no product.
-        if x.is_cpu or channels <= FLASH_WIDTH:
-            query, key = (F.pad(part, (0, channels - part.shape[-1])) for part in (query, key))
+        # The memory-efficient kind, for wider heads, needs multiples of 8.
+        padded = channels if x.is_cpu or channels <= FLASH_WIDTH else -(-query.shape[-1] // 8) * 8
+        if padded > query.shape[-1]:
+            query, key = (F.pad(part, (0, padded - part.shape[-1])) for part in (query, key))
         attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
         return x + self.norm(
             self.project(attended.reshape(batch, height, width, channels).permute(0, 3, 1, 2))

@@ -4,11 +4,12 @@ import ctypes
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ccl.config import TrainConfig
 from ccl.console import say
@@ -28,12 +29,13 @@ class Acceleration:
 
 
 def choose_acceleration(
-    config: TrainConfig, images: int, precision: torch.dtype, world: World
+    config: TrainConfig, images: int, precision: torch.dtype, batch_norm: str, world: World
 ) -> Acceleration:
     on_gpu = world.device.type == "cuda"
-    compiled = (
-        on_gpu and images >= WORTH_COMPILING if config.compile == "auto" else config.compile == "always"
-    )
+    gains = (
+        on_gpu and images >= WORTH_COMPILING and batch_norm != "sync"
+    )  # which breaks the graph at each layer
+    compiled = gains if config.compile == "auto" else config.compile == "always"
     # A graph returns its gradients in fixed buffers, which accumulation and ZeRO would hold past the next replay.
     simple = (
         world.size == 1 and config.accumulation == 1 and config.zero_stage == 0 and precision != torch.float16
@@ -50,34 +52,34 @@ def prepare_device(device: torch.device) -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-@dataclass
-class Accelerated:
-    """`function`, whose trainable tensors and buffers are `module`'s, sped up on its first call."""
+def accelerate(
+    function: Callable[..., Any], example: tuple[Tensor, ...], module: nn.Module, how: Acceleration
+) -> Callable[..., Any]:
+    """`function`, whose trainable tensors and buffers are `module`'s, for inputs shaped like `example`.
 
-    function: Callable[..., Any]
-    module: nn.Module
-    how: Acceleration
-    parameters: list[nn.Parameter] = field(default_factory=list)
-    ready: Callable[..., Any] | None = None
+    Call this before a loader starts: another thread's use of the GPU would spoil a graph's capture.
+    """
+    start = time.perf_counter()
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    statistics = [buffer.clone() for buffer in module.buffers()]
+    if how.compiled:
+        function = torch.compile(function, dynamic=False)
+    if how.graphed:
+        function = _graphed(function, example, parameters)
+    elif how.compiled:
+        outputs = [leaf.sum() for leaf in tree_leaves(function(*example)) if leaf.requires_grad]
+        torch.autograd.grad(outputs, parameters, allow_unused=True)
+    for buffer, before in zip(module.buffers(), statistics, strict=True):
+        buffer.copy_(before)  # the trial passes are not training
+    if how.compiled:
+        say(f"Compiled in {time.perf_counter() - start:.0f} s; later runs reuse PyTorch's cache.")
+    return function
 
-    def __call__(self, *inputs: Tensor) -> Any:
-        if self.ready:
-            return self.ready(*inputs, *self.parameters)
-        start = time.perf_counter()
-        function = torch.compile(self.function, dynamic=False) if self.how.compiled else self.function
-        self.ready = self._capture(function, inputs) if self.how.graphed else function
-        outputs = self.ready(*inputs, *self.parameters)
-        if self.how.compiled:
-            say(f"Compiled in {time.perf_counter() - start:.0f} s; later runs reuse PyTorch's cache.")
-        return outputs
 
-    def _capture(self, function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Any:
-        self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        statistics = [buffer.clone() for buffer in self.module.buffers()]
-        graphed = torch.cuda.make_graphed_callables(
-            lambda *tensors: function(*tensors[: len(inputs)]),
-            (*(tensor.clone() for tensor in inputs), *self.parameters),
-        )
-        for buffer, before in zip(self.module.buffers(), statistics, strict=True):
-            buffer.copy_(before)  # the warm-up passes are not training
-        return graphed
+def _graphed(
+    function: Callable[..., Any], example: tuple[Tensor, ...], parameters: list[nn.Parameter]
+) -> Callable[..., Any]:
+    replay: Any = torch.cuda.make_graphed_callables(
+        lambda *tensors: function(*tensors[: len(example)]), (*example, *parameters), allow_unused_input=True
+    )
+    return lambda *inputs: replay(*inputs, *parameters)

@@ -119,6 +119,8 @@ class _Job:
         micro_batch = batch // (world.size * config.accumulation)
         fp16 = self.step.precision == torch.float16
         self.engine = Engine(self.step, self.step.parameter_groups(), config, micro_batch, world, state, fp16)
+        if self.start < self.schedule.last:
+            self.step.speed_up(micro_batch)
         self.validated: tuple[int, Evaluation] | None = None
 
     def run(self) -> None:

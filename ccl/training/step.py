@@ -1,5 +1,8 @@
 """What the engine trains: the network and its loss as one module."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +11,7 @@ from ccl.errors import UserError
 from ccl.models.backbones import is_added
 from ccl.models.network import CounterfactualCAM, autocast_type
 from ccl.objectives import Terms, pooled, training_loss
-from ccl.training.acceleration import Accelerated, choose_acceleration, prepare_device
+from ccl.training.acceleration import accelerate, choose_acceleration, prepare_device
 from ccl.world import World
 
 
@@ -31,11 +34,20 @@ class TrainingStep(nn.Module):
         self.precision = autocast_type(config.train.precision, world.device)
         if self.batch_norm == "sync":
             nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        self.acceleration = choose_acceleration(config.train, images, self.precision, world)
+        self.acceleration = choose_acceleration(config.train, images, self.precision, self.batch_norm, world)
         # Between ranks the pooled vectors are exchanged, and only the network before that is sped up.
-        self.fast = Accelerated(self.terms if world.size == 1 else self._vectors, network, self.acceleration)
+        self.fast: Callable[..., Any] = self.terms if world.size == 1 else self._vectors
         prepare_device(world.device)
         self.train()
+
+    def speed_up(self, batch: int) -> None:
+        """Compile or capture the step for `batch` images on this rank, once the engine has placed the weights."""
+        size, device = self.config.model.image_size, self.world.device
+        images = torch.randint(256, (batch, size, size, 3), dtype=torch.uint8, device=device).permute(
+            0, 3, 1, 2
+        )
+        example = (images, torch.zeros(batch, dtype=torch.int64, device=device))[: 1 + (self.world.size == 1)]
+        self.fast = accelerate(self.fast, example, self.network, self.acceleration)
 
     def forward(self, images: Tensor, labels: Tensor) -> Terms:
         if self.world.size == 1:

@@ -42,9 +42,11 @@ def test_fast_steps_give_the_eager_losses(scenes, tmp_path, settings, step):
 @pytest.mark.parametrize("graph", [False, True])
 @pytest.mark.parametrize("backbone", ["resnet18", "vgg16", "inception_v3"])
 def test_a_default_step_never_waits_for_the_gpu(backbone, graph):
-    world, config = World(torch.device("cuda", 0)), load_recipe("demo", {"train.cuda_graph": graph})
+    world = World(torch.device("cuda", 0))
+    config = load_recipe("demo", {"train.cuda_graph": graph, "model.image_size": 96})
     step = TrainingStep(ccl.create_model(backbone, num_classes=200), config, 0, world)
     engine = Engine(step, step.parameter_groups(), config.train, 4, world)
+    step.speed_up(4)
     images = torch.randint(256, (4, 96, 96, 3), dtype=torch.uint8, device="cuda").permute(0, 3, 1, 2)
     labels = torch.arange(4, device="cuda")
     engine.set_rate(1e-5)

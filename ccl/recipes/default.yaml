@@ -1,0 +1,1 @@
+extends: cub/resnet18-quick
