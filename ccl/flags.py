@@ -15,6 +15,8 @@ DEFAULT_RECIPE = "default"
 EVALUATION = (
     "seed",
     "eval.",
+    "model.image_size",
+    "model.stride",
     "adapt.",
     "loss.backend",
     "loader.backend",
@@ -212,7 +214,7 @@ def _export(parser: Parser) -> None:
 def _fetch(parser: Parser) -> None:
     parser.recipe()
     parser.add_argument("--model", help="a timm name, in place of the recipe's backbone")
-    parser.settings(("model.backbone",))
+    parser.settings(("model.backbone", "eval.guide"))
 
 
 def _scenes(parser: Parser) -> None:
