@@ -1,9 +1,10 @@
-"""Fused ops for Counterfactual-CAM, each with a Triton and a CPU path: see docs/kernels.md and boxes.md."""
+"""Fused ops for Counterfactual-CAM and DistAS, each with a Triton and a CPU path: see docs/kernels.md and boxes.md."""
 
 from ccl_kernels.backend import Backend, resolve_backend
 from ccl_kernels.boxes import BestIoU, Interpolation, best_iou, cam_boxes, score_maps
 from ccl_kernels.decouple import decouple_loss
 from ccl_kernels.pairing import pair_cross_entropy, pair_entropy
+from ccl_kernels.similarity import similarity_loss
 
 __all__ = [
     "Backend",
@@ -16,4 +17,5 @@ __all__ = [
     "pair_entropy",
     "resolve_backend",
     "score_maps",
+    "similarity_loss",
 ]

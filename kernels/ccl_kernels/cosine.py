@@ -16,7 +16,7 @@ from ccl_kernels.tiles import empty_split, product, store_split
 
 UNIT_PIECES = tl.constexpr(2)
 # Stored unit vectors have this length, which keeps their second piece clear of float16's subnormals.
-_LENGTH = tl.constexpr(2.0**14)
+LENGTH = tl.constexpr(2.0**14)
 _MIN_NORM = tl.constexpr(MIN_NORM)
 
 
@@ -27,12 +27,14 @@ def empty_units(like: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def store_unit(vector, units, inverses, index, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Normalise `vector` into row `index` of `units` and `inverses`."""
+def store_unit(
+    vector, present, units, inverses, index, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Normalise `vector` into row `index` of `units` and `inverses`. Unless `present`, it counts as zero."""
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, D, BLOCK):
         k = start + tl.arange(0, BLOCK)
-        x = tl.load(vector + k, k < D, other=0.0).to(tl.float32)
+        x = tl.load(vector + k, (k < D) & present, other=0.0).to(tl.float32)
         squares += x * x
     norm = tl.sqrt(tl.sum(squares))
     inverse = tl.where(
@@ -41,9 +43,9 @@ def store_unit(vector, units, inverses, index, D: tl.constexpr, WIDTH: tl.conste
     tl.store(inverses + index, inverse)
     for start in range(0, WIDTH, BLOCK):
         k = start + tl.arange(0, BLOCK)
-        x = tl.load(vector + k, k < D, other=0.0).to(tl.float32)
+        x = tl.load(vector + k, (k < D) & present, other=0.0).to(tl.float32)
         store_split(
-            units + index * (UNIT_PIECES * WIDTH) + k, x * (inverse * _LENGTH), k < WIDTH, WIDTH, UNIT_PIECES
+            units + index * (UNIT_PIECES * WIDTH) + k, x * (inverse * LENGTH), k < WIDTH, WIDTH, UNIT_PIECES
         )
 
 
@@ -51,15 +53,13 @@ def store_unit(vector, units, inverses, index, D: tl.constexpr, WIDTH: tl.conste
 def cosines(a, b, row, column, TILE: tl.constexpr, DEPTH: tl.constexpr):
     """One tile of cos(a_i, b_j), for split matrices of unit vectors. It is 0 beyond their heights."""
     zeros = tl.zeros((TILE, TILE), tl.float32)
-    return product(zeros, a, b, row, column, "A Bt", UNIT_PIECES, UNIT_PIECES, DEPTH) * (
-        1 / _LENGTH / _LENGTH
-    )
+    return product(zeros, a, b, row, column, "A Bt", UNIT_PIECES, UNIT_PIECES, DEPTH) * (1 / LENGTH / LENGTH)
 
 
 @triton.jit
 def _load_unit_and_grad(unit, grad, k, D: tl.constexpr, WIDTH: tl.constexpr):
     high, low = tl.load(unit + k, k < D, other=0.0), tl.load(unit + WIDTH + k, k < D, other=0.0)
-    return (high.to(tl.float32) + low.to(tl.float32)) * (1 / _LENGTH), tl.load(grad + k, k < D, other=0.0)
+    return (high.to(tl.float32) + low.to(tl.float32)) * (1 / LENGTH), tl.load(grad + k, k < D, other=0.0)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def unit_backward_kernel(
         x, g = _load_unit_and_grad(unit, grad, start + tl.arange(0, BLOCK), D, WIDTH)
         products += x * g
     along = tl.sum(products)
-    factor = tl.load(inverses + index) * (scale / _LENGTH)
+    factor = tl.load(inverses + index) * (scale / LENGTH)
     for start in range(0, D, BLOCK):
         k = start + tl.arange(0, BLOCK)
         x, g = _load_unit_and_grad(unit, grad, k, D, WIDTH)

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from ccl_kernels.backend import Backend
 from ccl_kernels.loss_op import (
-    MIN_NORM,
     LossAndGrad,
     check_label_range,
     check_labels,
     check_matrices,
     empty_grad,
+    inverse_norms,
     loss_op,
+    unit_backward_,
 )
 
 
@@ -38,11 +39,6 @@ def decouple_loss(
     return _decouple(foreground, background, prototypes, labels, backend=backend)
 
 
-def _inverse_norms(vectors: Tensor) -> Tensor:
-    norms = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    return norms.reciprocal().masked_fill_(norms < MIN_NORM, 0)
-
-
 def _decouple_torch(
     foreground: Tensor, background: Tensor, prototypes: Tensor, labels: Tensor, with_grad: bool
 ) -> LossAndGrad:
@@ -50,11 +46,11 @@ def _decouple_torch(
     check_label_range(labels, len(prototypes))
     grad = empty_grad(foreground, background, prototypes, with_grad=with_grad)
     units = torch.cat([foreground, background]).to(grad.dtype)
-    inverse = _inverse_norms(units)
+    inverse = inverse_norms(units)
     f, b = units.mul_(inverse).split(n)
     # The prototypes are usually the largest input: their norms scale the cosines, to avoid a copy.
     prototypes = prototypes.to(grad.dtype)
-    prototype_inverse = _inverse_norms(prototypes)
+    prototype_inverse = inverse_norms(prototypes)
 
     cosines = (units @ prototypes.T).mul_(prototype_inverse.T)
     errors = cosines.scatter_add(1, labels[:, None], cosines.new_full((n, 1), -1))
@@ -64,13 +60,12 @@ def _decouple_torch(
     if not with_grad:
         return loss, grad
 
-    # For g the gradient of x / |x|, that of x is (g - (g · x / |x|) x / |x|) / |x|.
     unit_grad, prototype_grad = grad[: 2 * n], grad[2 * n :]
     weights = signs.mul_(prototype_inverse.T / n)
     torch.mm(weights, prototypes, out=unit_grad)
     unit_grad[:n].addmm_(overlap_signs.T, b, alpha=n**-2)
     unit_grad[n:].addmm_(overlap_signs, f, alpha=n**-2)
-    unit_grad.addcmul_(units, torch.linalg.vecdot(unit_grad, units)[:, None], value=-1).mul_(inverse)
+    unit_backward_(unit_grad, units, inverse)
     radial = cosines.mul_(weights).sum(0)[:, None] * prototype_inverse
     torch.mm(weights.T, units, out=prototype_grad).addcmul_(prototypes, radial, value=-1)
     return loss, grad

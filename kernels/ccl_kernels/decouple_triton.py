@@ -51,11 +51,11 @@ def _normalise_kernel(
     index = tl.program_id(0).to(tl.int64)
     # Three calls, since under autocast the inputs differ in dtype.
     if index < n:
-        store_unit(foreground + index * D, units, inverses, index, D, WIDTH, BLOCK)
+        store_unit(foreground + index * D, True, units, inverses, index, D, WIDTH, BLOCK)
     elif index < 2 * n:
-        store_unit(background + (index - n) * D, units, inverses, index, D, WIDTH, BLOCK)
+        store_unit(background + (index - n) * D, True, units, inverses, index, D, WIDTH, BLOCK)
     else:
-        store_unit(prototypes + (index - 2 * n) * D, units, inverses, index, D, WIDTH, BLOCK)
+        store_unit(prototypes + (index - 2 * n) * D, True, units, inverses, index, D, WIDTH, BLOCK)
 
 
 @triton.jit(do_not_specialize=["n", "classes"])

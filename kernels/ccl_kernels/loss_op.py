@@ -63,22 +63,37 @@ def empty_grad(*matrices: Tensor, with_grad: bool) -> Tensor:
     return matrices[0].new_empty((rows, matrices[0].shape[1]), dtype=result_dtype(*matrices))
 
 
-def loss_op(
-    name: str, tensors: str, torch_path: Callable[..., LossAndGrad], triton_path: Callable[..., LossAndGrad]
-) -> Callable[..., Tensor]:
-    """Register `torch.ops.ccl.<name>`, and return it as `loss(*matrices, labels, backend=...)`.
+def inverse_norms(vectors: Tensor) -> Tensor:
+    norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return norms.reciprocal().masked_fill_(norms < MIN_NORM, 0)
 
-    `tensors` is the schema of the matrices and the labels. Each path takes those, then `with_grad`.
+
+def unit_backward_(grad: Tensor, units: Tensor, inverse: Tensor) -> None:
+    """Turn g, the gradient of each unit vector x̂ = x / |x|, into that of x: (g - (g · x̂) x̂) / |x|."""
+    grad.addcmul_(units, torch.linalg.vecdot(grad, units)[:, None], value=-1).mul_(inverse)
+
+
+def loss_op(
+    name: str,
+    schema: str,
+    torch_path: Callable[..., LossAndGrad],
+    triton_path: Callable[..., LossAndGrad],
+    constants: int = 1,
+) -> Callable[..., Tensor]:
+    """Register `torch.ops.ccl.<name>`, and return it as `loss(*inputs, backend=...)`.
+
+    `schema` lists the inputs: matrices, then `constants` others, such as labels, that get no gradient.
+    Each path takes those, then `with_grad`.
     """
-    qualified = f"ccl::{name}"
-    torch.library.define(qualified, f"({tensors}, bool with_grad, bool triton) -> (Tensor, Tensor)")
+    qualified, count = f"ccl::{name}", schema.count(",") + 1 - constants
+    torch.library.define(qualified, f"({schema}, bool with_grad, bool triton) -> (Tensor, Tensor)")
     torch.library.impl(qualified, "default", functools.partial(_run, torch_path, triton_path))
-    torch.library.register_fake(qualified, _fake)
-    torch.library.register_autograd(qualified, _backward, setup_context=_keep_grad)
+    torch.library.register_fake(qualified, functools.partial(_fake, count))
+    torch.library.register_autograd(qualified, _backward, setup_context=functools.partial(_keep_grad, count))
     op = getattr(torch.ops.ccl, name).default
 
     def loss(*inputs: Any, backend: Backend) -> Tensor:
-        matrices = inputs[:-1]
+        matrices = inputs[:count]
         triton = resolve_backend(backend, matrices[0].device) == "triton"
         if triton and result_dtype(*matrices) == torch.float64:
             raise ValueError("the 'triton' backend computes in float32: use backend='torch' for float64")
@@ -89,26 +104,29 @@ def loss_op(
 
 
 def _run(
-    torch_path: Callable[..., LossAndGrad], triton_path: Callable[..., LossAndGrad], *inputs: Any
+    torch_path: Callable[..., LossAndGrad], triton_path: Callable[..., LossAndGrad], *arguments: Any
 ) -> LossAndGrad:
-    *matrices, labels, with_grad, triton = inputs
-    matrices = [matrix.contiguous() for matrix in matrices]
-    labels = None if labels is None else labels.long().contiguous()
+    *inputs, triton = map(_plain, arguments)
     if triton:
-        with torch.cuda.device_of(matrices[0]):  # Triton launches on the current device
-            return triton_path(*matrices, labels, with_grad)
-    with torch.autocast(matrices[0].device.type, enabled=False):
-        return torch_path(*matrices, labels, with_grad)
+        with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
+            return triton_path(*inputs)
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return torch_path(*inputs)
 
 
-def _fake(*inputs: Any) -> LossAndGrad:
-    *matrices, _, with_grad, _ = inputs
-    grad = empty_grad(*matrices, with_grad=with_grad)
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.long() if value.dtype in _INTEGERS else value).contiguous()
+
+
+def _fake(count: int, *inputs: Any) -> LossAndGrad:
+    grad = empty_grad(*inputs[:count], with_grad=inputs[-2])
     return grad.new_empty(()), grad
 
 
-def _keep_grad(ctx: Any, inputs: tuple[Any, ...], output: LossAndGrad) -> None:
-    ctx.rows = [matrix.shape[0] for matrix in inputs[:-3]]
+def _keep_grad(count: int, ctx: Any, inputs: tuple[Any, ...], output: LossAndGrad) -> None:
+    ctx.rows, ctx.others = [matrix.shape[0] for matrix in inputs[:count]], (None,) * (len(inputs) - count)
     ctx.save_for_backward(output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -118,6 +136,6 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
     if torch.is_grad_enabled():
         raise RuntimeError("the fused losses have no second derivative: create_graph=True is not supported")
     if upstream is None:
-        return (None,) * (len(ctx.rows) + 3)
+        return (None,) * len(ctx.rows) + ctx.others
     # Autograd casts to each input's dtype after this, so a loss scale still keeps float16 from underflowing.
-    return *(ctx.saved_tensors[0] * upstream).split_with_sizes(ctx.rows), None, None, None
+    return *(ctx.saved_tensors[0] * upstream).split_with_sizes(ctx.rows), *ctx.others

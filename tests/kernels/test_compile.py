@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from benchmarks import baselines
-from ccl_kernels import decouple_loss, pair_cross_entropy, pair_entropy, tiles
+from benchmarks.similarity import paper_similarity
+from ccl_kernels import decouple_loss, pair_cross_entropy, pair_entropy, similarity_loss, tiles
 from tests.kernels.aot import ARCHITECTURES, compile_launches
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # per program, on sm_86 and sm_89
@@ -23,12 +24,18 @@ def draw(device, seed=0):
     return [x.to(device) for x in (*matrices, torch.randint(2, (3,), generator=generator))]
 
 
+def albums(foreground, background):
+    """One pair of albums, and δ. Their features are their importances again, without the gradient."""
+    return foreground.detach()[None], background.detach()[None], foreground[None], background[None], 0.05
+
+
 def fused(foreground, background, prototypes, labels, backend="auto"):
-    """All three losses, with the features standing in for logits."""
+    """All four losses, with the features standing in for logits."""
     return (
         pair_cross_entropy(foreground, background, labels, backend=backend)
         + 2 * pair_entropy(foreground, background, backend=backend)
         + 3 * decouple_loss(foreground, background, prototypes, labels, backend=backend)
+        + 4 * similarity_loss(*albums(foreground, background), backend=backend)
     )
 
 
@@ -38,6 +45,7 @@ def oracle(foreground, background, prototypes, labels):
         baselines.cross_entropy(logits, labels)
         + 2 * baselines.entropy(logits)
         + 3 * baselines.decouple_loss(foreground, background, prototypes, labels)
+        + 4 * paper_similarity(*albums(foreground, background))
     )
 
 
@@ -64,6 +72,8 @@ def test_registration(device):
     matrices = [x.requires_grad_() for x in matrices]
     torch.library.opcheck(torch.ops.ccl.pairing.default, (*matrices[:2], labels, True, False))
     torch.library.opcheck(torch.ops.ccl.decouple.default, (*matrices, labels, True, False))
+    constants = *albums(*matrices[:2])[:2], *[labels[None] >= 0] * 2, 0.05
+    torch.library.opcheck(torch.ops.ccl.similarity.default, (*matrices[:2], *constants, True, False))
 
 
 def test_float64_stays_float64(device):
@@ -127,6 +137,20 @@ def entropy_launches():
 def decouple_launches():
     for features, labels in (operands(12, 200), operands(400, 512), operands(2048, 2048)):
         decouple_loss(features, features, features.float(), labels, backend="triton")
+
+
+def similarity_launches():
+    for width, events in ((2048, 23), (77, 300)):
+        x, beta = torch.empty(4, 16, width), torch.empty(4, 16, events, requires_grad=True)
+        similarity_loss(x, x, beta, beta, 0.8, backend="triton")
+
+
+def test_similarity_compiles_without_spills():
+    kernels = compile_launches(similarity_launches)
+    assert len({(kernel.name, kernel.architecture) for kernel in kernels}) == 4 * len(ARCHITECTURES)
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0 and kernel.shared_bytes <= SMALLEST_SHARED_MEMORY, kernel
+        assert kernel.tensor_cores == ("mma" if "TILE" in kernel.constants else None), kernel
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
