@@ -52,7 +52,7 @@ def scoring_ms(model: TrainedModel, data: Path) -> float:
     images = torch.nn.functional.interpolate(
         torch.rand(len(samples), 3, 6, 6, device=DEVICE), 224, mode="bilinear"
     )
-    maps = predict(model.network, model.ready(DEVICE).network(images), model.config.eval).heatmaps
+    maps = predict(model.ready(DEVICE).network, images, model.config.eval).heatmaps
     return measure(lambda: score_batch(upsample(maps, rules), samples, data, rules))["ms"] / len(samples)
 
 

@@ -19,8 +19,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks import baselines
 from ccl.config import Config
-from ccl.models.backbones import build_backbone
-from ccl.models.network import CounterfactualCAM
+from ccl.models.network import CounterfactualCAM, build_network
 from ccl.models.non_local import NonLocal
 from ccl.models.winograd import Conv3x3
 from ccl.recipes import load_recipe
@@ -83,9 +82,7 @@ def train(config: Config, data: Path, out: Path, strength: str) -> None:
     layout = torch.channels_last if amp else torch.contiguous_format
     torch.backends.cudnn.benchmark = True
     loader = plain_loader(config, data, workers=min(cores_per_rank() - 1, 16))
-    network = CounterfactualCAM(
-        build_backbone(config.model), len(loader.dataset.classes), counterfactual=True
-    )
+    network = build_network(config.model, len(loader.dataset.classes))
     model = PlainModel(network, config.loss.alpha).to(device, memory_format=layout)
     optimizer = torch.optim.Adam(model.parameters(), config.train.lr)
     forward = torch.compile(model) if strength == "compiled" else model

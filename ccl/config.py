@@ -4,7 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-Backbone = Literal["vgg16", "inception_v3", "resnet50", "resnet18", "small"]
+BACKBONES = ("vgg16", "inception_v3", "resnet50", "resnet18", "small")  # any other name is timm's
+
+NetworkName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Combination = Literal["plain", "negative_quadratic", "top_minus_bottom", "linear", "quadratic"]
 KernelBackend = Literal["auto", "triton", "torch"]
 Protocol = Literal["whole", "crop"]
@@ -12,7 +14,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 
 # The settings that shape a heatmap. A threshold chosen under some does not carry over to others.
-HEATMAP = ("eval.combination", "eval.map_source", "eval.threshold")
+HEATMAP = (
+    "eval.combination", "eval.map_source", "eval.guide", "eval.flip", "eval.threshold",
+    "model.image_size", "model.stride",
+)  # fmt: skip
 
 
 class Section(BaseModel):
@@ -20,20 +25,30 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    backbone: Backbone = "resnet18"
-    """The network under the classifier; `small` is a five-layer net for generated scenes."""
+    backbone: NetworkName = "resnet18"
+    """vgg16, inception_v3, resnet50, resnet18, small (for generated scenes), or any timm name."""
     pretrained: bool = True
     """Start the backbone from ImageNet weights."""
     weights: str | None = None
     """Start from this run folder, model file or backbone state dict instead."""
+    frozen: bool = False
+    """Keep the backbone as it is. With `--loader.augment none` its features are then computed once."""
     image_size: Annotated[int, Field(ge=32, le=2048)] = 224
     """Side of the network's input, in pixels."""
+    stride: int | None = None
+    """8 or 16: pixels between the map's places, reached by dilation. For the ResNets and many timm networks."""
     non_local: bool = True
     """Insert non-local blocks; false, with the plain combination, is Table VII's CAM."""
     counterfactual: bool = True
     """Add the foreground extractor and its losses; false is Table V's baseline."""
+    extractor: Literal["conv", "gate"] = "conv"
+    """conv is the paper's two layers; gate splits a frozen backbone's places into object and background."""
     wide: bool = False
     """VGG16 as for ILSVRC: two more 1024-wide convolutions and no block after pool2."""
+
+    @property
+    def gated(self) -> bool:
+        return self.counterfactual and self.extractor == "gate"
 
     @model_validator(mode="after")
     def _fits_backbone(self) -> Self:
@@ -43,12 +58,24 @@ class ModelConfig(Section):
             raise ValueError("inception_v3 needs an image_size of 75 or more")
         if self.backbone == "small" and self.pretrained:
             raise ValueError("the small backbone has no pretrained weights: pass --model.pretrained false")
+        if self.stride not in (None, 8, 16):
+            raise ValueError(f"--model.stride must be 8 or 16, not {self.stride}")
+        if self.stride and self.backbone in ("vgg16", "inception_v3", "small"):
+            raise ValueError(f"--model.stride: {self.backbone} has one stride only; raise --model.image_size")
+        if self.frozen and self.non_local:
+            raise ValueError("a frozen backbone takes no non-local blocks: pass --model.non_local false")
+        if self.gated and not self.frozen:
+            raise ValueError(
+                "the gate needs --model.frozen true: to train the backbone, pass --model.extractor conv"
+            )
         return self
 
 
 class LossConfig(Section):
     alpha: Weight = 0.012
     """α, the weight of the decoupled loss; 0 is Table V's middle row."""
+    bank: Annotated[int, Field(ge=0, le=2_000_000)] = 0
+    """Backgrounds of earlier steps that each foreground meets, besides those of its batch."""
     backend: KernelBackend = "auto"
     """Path of the fused losses: Triton on a GPU and PyTorch elsewhere, or the one named."""
 
@@ -113,8 +140,14 @@ class LoaderConfig(Section):
 class EvalConfig(Section):
     combination: Combination = "negative_quadratic"
     """How the class maps are weighted into one heatmap."""
-    map_source: Literal["backbone", "extractor"] = "backbone"
-    """Which feature map the heatmap is taken from."""
+    map_source: Literal["backbone", "extractor", "gate", "layer_cam"] = "backbone"
+    """The class map of the backbone or of the extractor, the gate alone, or LayerCAM."""
+    guide: NetworkName | None = None
+    """Redraw the heatmap along a timm network's features, such as DINOv2's; `self` is the model's own."""
+    flip: bool = False
+    """Average each prediction with that of the mirrored image."""
+    swap_backgrounds: bool = False
+    """Also classify each object on a background of another class."""
     threshold: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Fixed threshold for boxes. Unset: chosen on validation images."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.1
@@ -154,6 +187,10 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.eval.map_source == "extractor" and not self.model.counterfactual:
             raise ValueError("--eval.map_source extractor needs --model.counterfactual true")
+        if self.eval.map_source == "gate" and not self.model.gated:
+            raise ValueError(
+                "this model has no gate to take the heatmap from: pass --eval.map_source backbone"
+            )
         if self.eval.resize is not None and self.eval.resize < self.model.image_size:
             raise ValueError(f"--eval.resize must be at least the image size, {self.model.image_size}")
         return self

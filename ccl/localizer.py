@@ -103,7 +103,7 @@ class Localizer:
         images = (
             torch.from_numpy(np.stack([item.pixels for item in inputs])).to(self.device).permute(0, 3, 1, 2)
         )
-        prediction = predict(network, network(images), config)
+        prediction = predict(network, images, config)
         rules = Rules(self.model.threshold.value, backend=config.backend)
         maps = upsample(prediction.heatmaps, rules)
         boxes = cam_boxes(eight_bits(maps), (FRAME, FRAME), rules.threshold, backend=rules.backend).tolist()

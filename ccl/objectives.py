@@ -21,8 +21,10 @@ def pooled(output: Output) -> Tensor:
     )
 
 
-def training_loss(vectors: Tensor, labels: Tensor, classifier: nn.Linear, config: LossConfig) -> Terms:
-    """L = CE(O) + CE(F) + mean_ij CE(F_i + B_j) + α · L_decouple, of `pooled` vectors."""
+def training_loss(
+    vectors: Tensor, labels: Tensor, classifier: nn.Linear, config: LossConfig, bank: Tensor | None = None
+) -> Terms:
+    """L = CE(O) + CE(F) + mean_ij CE(F_i + B_j) + α · L_decouple, of `pooled` vectors. j also runs over `bank`."""
     logits = classifier(vectors)
     terms = {"original": functional.cross_entropy(logits[:, 0], labels)}
     if vectors.shape[1] == 1:
@@ -30,7 +32,8 @@ def training_loss(vectors: Tensor, labels: Tensor, classifier: nn.Linear, config
     (original, foreground), (z_o, z_f) = vectors.unbind(1), logits.unbind(1)
     terms["foreground"] = functional.cross_entropy(z_f, labels)
     # The classifier is linear, so W B = z_o - z_f, without the bias.
-    terms["counterfactual"] = pair_cross_entropy(z_f, z_o - z_f, labels, backend=config.backend)
+    z_b = z_o - z_f if bank is None else torch.cat([z_o - z_f, bank @ classifier.weight.T])
+    terms["counterfactual"] = pair_cross_entropy(z_f, z_b, labels, backend=config.backend)
     loss = terms["original"] + terms["foreground"] + terms["counterfactual"]
     if config.alpha:
         background = original - foreground

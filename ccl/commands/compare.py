@@ -47,7 +47,7 @@ def _difference(before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
         "first": float(before.mean()),
         "second": float(after.mean()),
         "change": float(change.mean()),
-        "interval": intervals.of_mean(change),
+        "interval": intervals.of_sums(len(change), change.sum(), change @ change),
         "better": gains,
         "worse": losses,
         "p": intervals.sign_test(gains, losses),

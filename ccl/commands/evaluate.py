@@ -12,6 +12,7 @@ from ccl.data.splits import assign_roles, require_whole
 from ccl.errors import UserError
 from ccl.evaluation.adaptation import Method, check_adaptation
 from ccl.evaluation.evaluator import evaluate_split, with_validated_threshold
+from ccl.evaluation.swapping import with_swapped_accuracy
 from ccl.files import make_result_folder
 from ccl.models.lookup import load_model
 from ccl.models.saved import TrainedModel
@@ -57,6 +58,8 @@ def evaluate(
             scoremaps=out / "scoremaps" if save_scoremaps else None,
         )
         results = world.on_first(lambda: evaluation.tally.results(trained.threshold.source))
+        if protocol == "whole" and not adapt:
+            results = with_swapped_accuracy(results, trained, images, world)
         results |= {"split": images.name, "model": str(model), "adapt": adapt or "none", "paths": paths}
         if adapt:
             results["adapt_settings"] = trained.config.adapt.model_dump() | {"seed": trained.config.seed}

@@ -30,7 +30,7 @@ class _Exported(nn.Module):
         self.network, self.config = model.network, model.config.eval
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        prediction = predict(self.network, self.network(images), self.config)
+        prediction = predict(self.network, images, self.config)
         maps = nn.functional.interpolate(prediction.heatmaps[:, None], images.shape[2:], mode="bicubic")[:, 0]
         maps = maps - maps.amin((1, 2), keepdim=True)
         return prediction.log_probabilities.exp(), maps / maps.amax((1, 2), keepdim=True).clamp(min=1e-30)
@@ -40,6 +40,8 @@ def export(model: str, out: Path, overrides: Mapping[str, Any] | None = None) ->
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out must name an .onnx file, not {out}")
     trained = load_model(model, overrides).evaluating(torch.device("cpu"))
+    if trained.config.eval.map_source == "layer_cam":
+        raise UserError("ONNX cannot hold LayerCAM, which needs gradients: pass --eval.map_source backbone")
     make_folder(out.parent)
     size, module = trained.config.model.image_size, _Exported(trained).eval()
     noise = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))

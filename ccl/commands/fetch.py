@@ -4,17 +4,20 @@ from typing import Any
 
 from ccl.config import Config
 from ccl.errors import UserError
-from ccl.models.lookup import load_model
+from ccl.models.guide import OWN
+from ccl.models.timm_models import hub_weights
 from ccl.models.weights import fetch_backbone
 from ccl.results import publish
 
 
 def fetch(config: Config, model: str | None = None) -> dict[str, Any]:
+    files = {}
     if model:
-        load_model(model)
-        return publish({"model": model, "weights": "in the Hugging Face cache"}, None)
-    if not config.model.pretrained:
+        files[model] = hub_weights(model, "--model")
+    elif config.model.pretrained:
+        files[config.model.backbone] = fetch_backbone(config.model.backbone)
+    if config.eval.guide and config.eval.guide != OWN:
+        files[config.eval.guide] = hub_weights(config.eval.guide, "--eval.guide")
+    if not files:
         raise UserError("--recipe: this recipe starts from random weights, so there is nothing to fetch")
-    return publish(
-        {"backbone": config.model.backbone, "weights": str(fetch_backbone(config.model.backbone))}, None
-    )
+    return publish({name: str(file) for name, file in files.items()}, None)

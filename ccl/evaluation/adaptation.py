@@ -53,10 +53,9 @@ def adapt(
     with closing(load(split, plans, config.model.image_size, config.loader, world.device)) as batches:
         for batch, count in zip(batches, fresh, strict=True):
             output = network(batch.images)
-            with torch.no_grad():
-                prediction = predict(network, output, config.eval, batch.labels)
+            prediction = predict(network, batch.images, config.eval, batch.labels, output)
             if method == "tent":
-                loss = tent_loss(output.log_probabilities())
+                loss = tent_loss(network.log_probabilities(output))
             else:
                 vectors = world.concatenate(pooled(output))
                 predicted = world.concatenate(prediction.log_probabilities.argmax(1))

@@ -6,7 +6,6 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ccl.data.index import Split
@@ -35,7 +34,6 @@ def infer(
     plans = [fixed_plan(indices, window) for indices in own]
     with closing(load(split, plans, config.model.image_size, config.loader, world.device)) as batches:
         for batch in batches:
-            with torch.no_grad():
-                prediction = predict(model.network, model.network(batch.images), config.eval, batch.labels)
+            prediction = predict(model.network, batch.images, config.eval, batch.labels)
             yield Predicted(batch.indices, batch.labels, prediction)
     yield from itertools.repeat(None, len(starts[:: world.size]) - len(plans))

@@ -22,9 +22,11 @@ def jackknife(metric: Callable[[np.ndarray], float], groups: np.ndarray) -> list
     return [max(metric(total) - spread, 0), min(metric(total) + spread, 100)]
 
 
-def of_mean(values: np.ndarray) -> list[float]:
-    spread = Z * values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else 100
-    return [float(values.mean() - spread), float(values.mean() + spread)]
+def of_sums(count: float, total: float, squares: float) -> list[float]:
+    """For the mean of `count` values, from their sum and the sum of their squares."""
+    mean = total / count
+    spread = Z * math.sqrt(max(squares / count - mean**2, 0) / (count - 1)) if count > 1 else 100
+    return [float(mean - spread), float(mean + spread)]
 
 
 def sign_test(gains: int, losses: int) -> float:

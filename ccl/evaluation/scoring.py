@@ -73,13 +73,14 @@ def score_batch(maps: Tensor, samples: Sequence[Sample], root: Path, rules: Rule
         histograms = pool.map(lambda i: _histograms(maps[i], samples[i], root, rules), masked)
         pixels = dict(zip(masked, histograms, strict=True))
 
-    rows = []
+    rows, outside = [], _mass_outside_boxes(images, truths)
     for i, sample in enumerate(samples):
         row: dict[str, Any] = {"image": sample.name, "box": boxes[i].tolist()}
         if sample.boxes:
-            row["iou"] = float(iou[i, 0])
+            row |= {"iou": float(iou[i, 0]), "outside_share": 100 * outside[i]}
         if i in pixels and pixels[i][1].any():
-            row["pxap"] = average_precision(pixels[i])
+            mass = pixels[i] @ np.append(rules.thresholds, 1)
+            row |= {"pxap": average_precision(pixels[i]), "outside_share": 100 * mass[0] / (mass.sum() or 1)}
         rows.append(row)
     return Scores(rows, hits.cpu().numpy(), (iou[:, 1:] >= 0.5).sum(0), pixels)
 
@@ -89,6 +90,27 @@ def average_precision(histograms: np.ndarray) -> float:
     background, target = histograms[:, ::-1]
     precision = target.cumsum() / np.maximum((background + target).cumsum(), 1)
     return float(100 * precision @ target / target.sum())
+
+
+def union_of_masks(
+    files: Sequence[str], sample: Sample, root: Path, size: int, window: np.ndarray
+) -> np.ndarray:
+    try:
+        return np.logical_or.reduce([read_mask(root / file, size, window) for file in files])
+    except BadImageError as error:
+        raise UserError(f"{root / files[0]}, or another mask of {sample.name}: {error}") from error
+
+
+def _mass_outside_boxes(images: Tensor, truths: np.ndarray) -> list[float]:
+    """The share of each map's sum that lies in none of its true boxes. An empty map has none outside."""
+    limits, place = (
+        torch.from_numpy(truths).to(images.device)[..., None],
+        torch.arange(FRAME).to(images.device),
+    )
+    across, down = ((limits[:, :, :2] <= place) & (place <= limits[:, :, 2:])).unbind(2)
+    outside = ~(down[..., None] & across[:, :, None]).any(1)
+    sums = [part.sum((1, 2), dtype=torch.int32).double() for part in (images * outside, images)]
+    return (sums[0] / sums[1].clamp(min=1)).tolist()
 
 
 def _true_boxes(samples: Sequence[Sample], window: np.ndarray) -> np.ndarray:
@@ -126,14 +148,10 @@ def _iou(boxes: np.ndarray, truths: np.ndarray) -> np.ndarray:
 
 
 def _histograms(scores: Tensor, sample: Sample, root: Path, rules: Rules) -> np.ndarray:
-    def union(files: Sequence[str]) -> np.ndarray:
-        try:
-            return np.logical_or.reduce([read_mask(root / file, FRAME, rules.window) for file in files])
-        except BadImageError as error:
-            raise UserError(f"{root / files[0]}, or another mask of {sample.name}: {error}") from error
-
-    target = union(sample.masks)
-    background = ~(target | union([sample.ignore])) if sample.ignore else ~target
+    target = union_of_masks(sample.masks, sample, root, FRAME, rules.window)
+    background = ~target
+    if sample.ignore:
+        background &= ~union_of_masks([sample.ignore], sample, root, FRAME, rules.window)
     values, edges = (
         scores.cpu().double().numpy(),
         np.append(rules.thresholds, [1.0, 2.0]),

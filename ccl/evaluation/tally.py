@@ -32,6 +32,7 @@ class Tally:
         self.hits = np.zeros((2, len(rules.overlaps), len(rules.thresholds)), np.int64)
         self.centre_hits = np.zeros(len(CENTRE_SHARES), np.int64)
         self.pixels = np.zeros((GROUPS, 2, len(rules.thresholds) + 1), np.int64)
+        self.outside = np.zeros(3)  # how many images have an outside_share, its sum, and its sum of squares
 
     def add(self, scores: Scores) -> None:
         self.images += len(scores.rows)
@@ -40,6 +41,8 @@ class Tally:
         for position, histograms in scores.pixels.items():
             self.pixels[zlib.crc32(ascii(scores.rows[position]["image"]).encode()) % GROUPS] += histograms
         for row in scores.rows:
+            if "outside_share" in row:
+                self.outside += row["outside_share"] ** np.arange(3)
             for metric, hit in outcomes(row).items():
                 self.tried[metric][row.get("label")] += 1
                 self.right[metric][row.get("label")] += hit
@@ -76,6 +79,9 @@ class Tally:
             results["pxap"] = average_precision(self.pixels.sum(0))
             if self.pixels[:, 1].any(1).sum() > 1:
                 spans["pxap"] = intervals.jackknife(average_precision, self.pixels[self.pixels.any((1, 2))])
+        if self.outside[0]:
+            results["outside_share"] = float(self.outside[1] / self.outside[0])
+            spans["outside_share"] = np.clip(intervals.of_sums(*self.outside), 0, 100).tolist()
         return results | {"intervals": spans}
 
     def pixel_f1(self) -> np.ndarray:

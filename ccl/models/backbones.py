@@ -2,12 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ccl.config import ModelConfig
+from ccl.errors import UserError
 from ccl.models.non_local import NonLocal
+from ccl.models.timm_models import TimmFeatures, create_timm, require_card
 from ccl.models.winograd import Conv3x3
 
 Layers = list[tuple[str, nn.Module]]
@@ -23,13 +26,28 @@ class Normalisation(NamedTuple):
 class Backbone(NamedTuple):
     network: nn.Module
     width: int  # d, the channels of X
+    stages: tuple[str, ...]  # the layers whose outputs LayerCAM reads, finest first
     normalisation: Normalisation = Normalisation()
     extractor_width: int = 1024
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
-    builders = {"vgg16": _vgg16, "inception_v3": _inception_v3, "small": _small}
-    return builders.get(config.backbone, _resnet)(config)
+    builders = {"vgg16": _vgg16, "inception_v3": _inception_v3, "resnet50": _resnet, "resnet18": _resnet}
+    return (builders | {"small": _small}).get(config.backbone, _timm)(config)
+
+
+def timm_backbone(model: Any, size: int) -> Backbone:
+    network, card = TimmFeatures(model), model.pretrained_cfg
+    try:
+        with torch.no_grad():
+            width = network.eval()(torch.zeros(1, 3, size, size)).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"--model.image_size: {card['architecture']} gives no map at {size} pixels"
+        ) from error
+    layers = [] if card.get("fixed_input_size") else list(getattr(model, "feature_info", ()))[-2:]
+    stages = tuple(f"model.{layer['module']}" for layer in layers)
+    return Backbone(network.train(), width, stages, Normalisation(card["mean"], card["std"]))
 
 
 def is_added(name: str) -> bool:
@@ -67,9 +85,8 @@ def _vgg16(config: ModelConfig) -> Backbone:
         del blocks["9"]
         for name, inputs in ("wide1", 512), ("wide2", 1024):
             named.append((name, nn.Sequential(_conv(inputs, 1024), nn.LeakyReLU(0.2, inplace=True))))
-    return Backbone(
-        nn.Sequential(OrderedDict(features=_chain(named, blocks, config))), 1024 if config.wide else 512
-    )
+    network = nn.Sequential(OrderedDict(features=_chain(named, blocks, config)))
+    return Backbone(network, 1024 if config.wide else 512, ("features.22", "features.29"))
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -84,7 +101,9 @@ def _inception_v3(config: ModelConfig) -> Backbone:
     network = Inception3(aux_logits=False, init_weights=False)
     layers = _without(network, ("Mixed_7a", "Mixed_7b", "Mixed_7c", "avgpool", "dropout", "fc"))
     blocks = {"maxpool2": 192, "Mixed_5d": 288, "Mixed_6e": 768}
-    return Backbone(_chain(layers, blocks, config), 768, Normalisation((0.5,) * 3, (0.5,) * 3))
+    return Backbone(
+        _chain(layers, blocks, config), 768, ("Mixed_5d", "Mixed_6e"), Normalisation((0.5,) * 3, (0.5,) * 3)
+    )
 
 
 def _resnet(config: ModelConfig) -> Backbone:
@@ -94,9 +113,31 @@ def _resnet(config: ModelConfig) -> Backbone:
     for layer in network.layer4[0].modules():
         if isinstance(layer, nn.Conv2d):
             layer.stride = (1, 1)
+    if config.stride == 8:
+        _dilate([*network.layer3.modules(), *network.layer4.modules()])
     width = network.fc.in_features
     blocks = {"layer2": width // 4, "layer3": width // 2, "layer4": width}
-    return Backbone(_chain(_without(network, ("avgpool", "fc")), blocks, config), width)
+    return Backbone(_chain(_without(network, ("avgpool", "fc")), blocks, config), width, ("layer3", "layer4"))
+
+
+def _dilate(layers: Iterable[nn.Module]) -> None:
+    """Drop the one stride of 2 and spread the later filters, which gives the same map at four times the places."""
+    spread = 1
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d):
+            if layer.kernel_size == (3, 3):
+                layer.dilation = layer.padding = (spread, spread)
+            spread = max(spread, layer.stride[0])
+            layer.stride = (1, 1)
+
+
+def _timm(config: ModelConfig) -> Backbone:
+    require_card(config.backbone, "--model.backbone")
+    model = create_timm(config.backbone, config.image_size, config.stride, None, num_classes=0)
+    backbone = timm_backbone(model, config.image_size)
+    if config.non_local:
+        backbone.network.non_local = NonLocal(backbone.width)
+    return backbone
 
 
 def _small(config: ModelConfig) -> Backbone:
@@ -106,4 +147,4 @@ def _small(config: ModelConfig) -> Backbone:
     ):
         conv = nn.Conv2d(inputs, outputs, 2 + stride, stride, padding=1, bias=False)  # keeps the map centred
         layers.append((f"layer{number}", nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))))
-    return Backbone(_chain(layers, {"layer4": 64}, config), 64, extractor_width=64)
+    return Backbone(_chain(layers, {"layer4": 64}, config), 64, ("layer2", "layer4"), extractor_width=64)

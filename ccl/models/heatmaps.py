@@ -1,11 +1,16 @@
 """From class maps to one heatmap: H = Σ_r ω_r M_(class at rank r), without forming the class maps."""
 
+import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ccl.config import Combination, EvalConfig
+from ccl.models.gate import Gate
+from ccl.models.guide import OWN, guide_features, redraw
+from ccl.models.layer_cam import layer_cam
 from ccl.models.network import CounterfactualCAM, Output
 
 BOTTOM = 20  # how many of the last classes top-minus-bottom subtracts
@@ -43,26 +48,56 @@ def class_weights(
 class Prediction(NamedTuple):
     log_probabilities: Tensor  # [N, C]
     heatmaps: Tensor  # [N, h, w], not yet scaled
-    parts: (
-        Tensor | None
-    )  # [N, 2, h, w]: the foreground's and the background's share of the backbone's heatmap
+    parts: Tensor | None  # [N, 2, h, w]: the foreground's and the background's share of the class map
 
     def first(self, count: int) -> "Prediction":
         parts = None if self.parts is None else self.parts[:count]
         return Prediction(self.log_probabilities[:count], self.heatmaps[:count], parts)
 
 
+@torch.no_grad()
 def predict(
-    network: CounterfactualCAM, output: Output, config: EvalConfig, labels: Tensor | None = None
+    network: CounterfactualCAM,
+    images: Tensor,
+    config: EvalConfig,
+    labels: Tensor | None = None,
+    output: Output | None = None,
 ) -> Prediction:
-    log_probabilities = output.log_probabilities()
+    """`output` is the network's for these images, if the caller has it already."""
+    views = [(images, output or network(images))]
+    if config.flip:
+        views.append((mirrored := images.flip(3), network(mirrored)))
+    each = torch.stack([network.log_probabilities(output) for _, output in views])
+    log_probabilities = each.logsumexp(0) - math.log(len(views))
     directions = class_weights(log_probabilities, config.combination, labels) @ network.classifier.weight
-    whole = _project(output.features, directions)
-    if output.foreground_features is None:
-        return Prediction(log_probabilities, whole, None)
-    foreground = _project(output.foreground_features, directions)
-    heatmaps = foreground if config.map_source == "extractor" else whole
-    return Prediction(log_probabilities, heatmaps, torch.stack([foreground, whole - foreground], 1))
+    found = [_maps(network, *view, directions, config) for view in views]
+    maps = (
+        [(own + other.flip(-1)) / 2 for own, other in zip(*found, strict=True)] if config.flip else found[0]
+    )
+    return Prediction(log_probabilities, maps[0], maps[1] if len(maps) > 1 else None)
+
+
+def _maps(
+    network: CounterfactualCAM, images: Tensor, output: Output, directions: Tensor, config: EvalConfig
+) -> list[Tensor]:
+    """The heatmaps, and their two parts if the network has a foreground."""
+    heatmaps = whole = _project(output.features, directions)
+    parts = []
+    if output.foreground_features is not None:
+        foreground = _project(output.foreground_features, directions)
+        heatmaps = foreground if config.map_source == "extractor" else whole
+        parts = [torch.stack([foreground, whole - foreground], 1)]
+    if config.map_source == "gate":
+        assert isinstance(network.extractor, Gate)
+        heatmaps = network.extractor.scores(output.features)
+    elif config.map_source == "layer_cam":
+        heatmaps = layer_cam(network, images, directions)
+    if config.guide:
+        own = config.guide == OWN
+        heatmaps = redraw(
+            heatmaps, output.features if own else guide_features(config.guide, images, network.precision)
+        )
+    return [heatmaps, *(F.interpolate(part, heatmaps.shape[1:], mode="bilinear") for part in parts)]
 
 
 def _project(features: Tensor, directions: Tensor) -> Tensor:

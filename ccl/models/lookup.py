@@ -1,79 +1,55 @@
 """What `--model` names: a run folder, a model file, or a pretrained timm classifier."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ccl.errors import UserError
-from ccl.models.backbones import Backbone, Normalisation
+from ccl.models.backbones import timm_backbone
 from ccl.models.network import CounterfactualCAM
-from ccl.models.saved import Threshold, TrainedModel, load_saved
-from ccl.models.weights import fetch
-from ccl.recipes import load_settings, override
+from ccl.models.saved import TrainedModel, load_saved, threshold_for
+from ccl.models.timm_models import create_timm, find_card, hub_weights
+from ccl.recipes import load_settings
 
 
 def load_model(name: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainedModel:
     """`overrides` change the settings that the model was saved with, such as `eval.threshold`."""
-    model = load_saved(Path(name)) if Path(name).exists() else _from_timm(str(name))
-    config, threshold = override(model.config, overrides or {}), model.threshold
-    before, after = model.config.eval, config.eval
-    if after.threshold is not None:
-        threshold = Threshold(after.threshold, "setting")
-    elif any(
-        getattr(before, key) != getattr(after, key) for key in ("threshold", "combination", "map_source")
-    ):
-        threshold = Threshold()  # the stored one is for other heatmaps, or was unset just now
-    return replace(model, config=config, threshold=threshold)
+    if Path(name).exists():
+        return load_saved(Path(name), overrides=overrides)
+    return _from_timm(str(name), overrides or {})
 
 
-class _TimmFeatures(nn.Module):
-    def __init__(self, classifier: Any) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier.forward_features(images)
-
-
-def _from_timm(name: str) -> TrainedModel:
+def _from_timm(name: str, overrides: Mapping[str, Any]) -> TrainedModel:
     """Plain CAM on the classifier's own head."""
-    unknown = UserError(f"--model: {name} is no run folder, model file or timm name such as resnet50.tv_in1k")
-    if "/" in name or ":" in name:
-        raise unknown
-    import timm
+    if (card := find_card(name)) is None:
+        raise UserError(f"--model: {name} is no run folder, model file or timm name such as resnet50.tv_in1k")
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
-    try:
-        card = timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:  # a known architecture with an unknown tag
-        raise unknown from error
-    if card is None or not card.hf_hub_id:
-        raise unknown
-    repository = card.hf_hub_id
-    classifier: Any = timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay={"file": str(fetch(repository))}
-    )
-    size, head = card.input_size[-1], classifier.eval().get_classifier()
+    settings = {
+        "model.backbone": name,
+        "model.image_size": card.input_size[-1],
+        "model.counterfactual": False,
+    }
+    config = load_settings(settings | {"eval.combination": "plain"} | dict(overrides))
+    size = config.model.image_size
+    classifier = create_timm(name, size, config.model.stride, hub_weights(name, "--model"))
+    head = classifier.eval().get_classifier()
     if not _is_linear_on_the_mean(classifier, head, size):
         raise UserError(
             f"--model: CAM needs a head of average pooling and one linear layer, which {name} lacks: "
             "choose a ResNet, RegNet, DenseNet, EfficientNet or Inception"
         )
-    backbone = Backbone(_TimmFeatures(classifier), head.in_features, Normalisation(card.mean, card.std))
-    network = CounterfactualCAM(backbone, head.out_features, counterfactual=False)
+    network = CounterfactualCAM(timm_backbone(classifier, size), head.out_features)
     network.classifier = head
-    config = load_settings(
-        {"model.image_size": size, "model.counterfactual": False, "eval.combination": "plain"}
-    )
-    if (subset := infer_imagenet_subset(classifier)) is None:
-        return TrainedModel(network, config, list(map(str, range(head.out_features))))
-    info = ImageNetInfo(subset)
-    titles = [info.label_name_to_description(wnid).partition(",")[0] for wnid in info.label_names()]
-    return TrainedModel(network, config, info.label_names(), titles=titles)
+    classes, titles = list(map(str, range(head.out_features))), None
+    if subset := infer_imagenet_subset(classifier):
+        info = ImageNetInfo(subset)
+        classes = info.label_names()
+        titles = [info.label_name_to_description(wnid).partition(",")[0] for wnid in classes]
+    return TrainedModel(network, config, classes, threshold_for(config), titles)
 
 
 @torch.no_grad()

@@ -1,21 +1,25 @@
 """A trained model with all that is needed to use it, and `model.safetensors`, which holds one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from ccl.config import Config
+from ccl.config import HEATMAP, Config
 from ccl.errors import UserError
-from ccl.models.backbones import Normalisation, build_backbone
-from ccl.models.network import CounterfactualCAM, autocast_type
-from ccl.recipes import flatten, load_settings
+from ccl.models.backbones import Normalisation
+from ccl.models.guide import OWN, load_guide
+from ccl.models.network import CounterfactualCAM, autocast_type, build_network
+from ccl.models.timm_models import TimmFeatures
+from ccl.recipes import flatten, load_settings, override
 from ccl.results import DEFAULT_THRESHOLD
 from ccl.tensor_files import load_tensors, save_tensors
 
 FORMAT = "ccl model"
 FILE_NAME = "model.safetensors"
+HALF_WAY = 0.5  # for maps with two levels, object and background, in place of a peak
 
 
 class Threshold(NamedTuple):
@@ -42,10 +46,18 @@ class TrainedModel:
     def evaluating(self, device: torch.device) -> Self:
         """Inference uses autocast on a GPU, unless `train.precision` is fp32, and float32 on the CPU."""
         self.network.eval()
+        self.prepare_heatmaps(device)
         self.network.precision = autocast_type(
             "fp32" if self.config.train.precision == "fp32" else "auto", device
         )
         return self
+
+    def prepare_heatmaps(self, device: torch.device) -> None:
+        """Ahead of their use, so that a wrong setting or a missing network stops the work before it starts."""
+        if self.config.eval.map_source == "layer_cam" and not self.network.stages:
+            raise UserError("--eval.map_source layer_cam needs a convolutional backbone")
+        if self.config.eval.guide not in (None, OWN):
+            load_guide(self.config.eval.guide, device)
 
     def save(self, path: Path) -> None:
         header = {
@@ -60,21 +72,33 @@ class TrainedModel:
         save_tensors(path, FORMAT, self.network.state_dict(), header)
 
 
-def load_saved(path: Path, flag: str = "--model") -> TrainedModel:
-    """From a run folder or a model file."""
+def threshold_for(config: Config) -> Threshold:
+    """Before any validation."""
+    if config.eval.threshold is not None:
+        return Threshold(config.eval.threshold, "setting")
+    return Threshold(HALF_WAY) if config.eval.guide or config.eval.map_source == "gate" else Threshold()
+
+
+def load_saved(path: Path, flag: str = "--model", overrides: Mapping[str, Any] | None = None) -> TrainedModel:
+    """From a run folder or a model file. `overrides` change its settings, such as `eval.threshold`."""
     if path.is_dir():
         if not (path / FILE_NAME).is_file():
             unfinished = ": its training has not finished" if (path / "checkpoints").is_dir() else ""
             raise UserError(f"{flag}: {path} holds no {FILE_NAME}{unfinished}")
         path = path / FILE_NAME
     tensors, header = load_tensors(path, FORMAT)
-    config = load_settings(flatten(header["config"]))
+    saved = load_settings(flatten(header["config"]))
+    config = override(saved, overrides or {})
     with torch.random.fork_rng(devices=[]):
-        backbone = build_backbone(config.model)._replace(
-            normalisation=Normalisation(**header["normalisation"])
-        )
-        network = CounterfactualCAM(backbone, len(header["classes"]), config.model.counterfactual)
+        as_trained = config.model.model_copy(update={"image_size": saved.model.image_size})
+        network = build_network(as_trained, len(header["classes"]))
+    network.normalise_by(Normalisation(**header["normalisation"]))
     network.load_state_dict(tensors)
+    if config.model != as_trained and isinstance(network.backbone, TimmFeatures):
+        network.backbone.resize(config.model.image_size)
+    before, after = flatten(saved.model_dump()), flatten(config.model_dump())
+    same_heatmaps = all(before[key] == after[key] for key in HEATMAP)
+    stored = Threshold(header["threshold"], header["threshold_source"])
     return TrainedModel(
-        network, config, header["classes"], Threshold(header["threshold"], header["threshold_source"])
+        network, config, header["classes"], stored if same_heatmaps else threshold_for(config)
     )

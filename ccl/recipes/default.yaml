@@ -1,1 +1,2 @@
-extends: cub/resnet18-quick
+# What `ccl train` uses when no recipe is given: the one that measured best (docs/accuracy.md).
+extends: cub/dinov2-gate

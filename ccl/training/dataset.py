@@ -1,17 +1,18 @@
 """A training job's images: checked before it starts, and watched while it runs."""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from ccl.config import Config
 from ccl.data.images import digest
 from ccl.data.index import load_index
 from ccl.data.loader import load_batches
-from ccl.data.sampler import Sampler
+from ccl.data.sampler import Plan, Sampler, fixed_plan, shuffled
 from ccl.data.splits import assign_roles, bad_image_allowance, left_out, require_whole
 from ccl.errors import UserError
 from ccl.results import plain
@@ -45,11 +46,25 @@ class TrainingData:
         if odd := [rank for rank, found in enumerate(prints) if found != prints[0]]:
             raise UserError(f"--data: rank {odd[0]} finds other images in {folder} than rank 0 does")
 
+    def plans(self, steps: range) -> Iterator[Plan]:
+        """This rank's micro-steps. Steps count from 0 here."""
+        return self.sampler.plans(steps, self.world.rank, self.world.size, self.config.train.accumulation)
+
     def batches(self, steps: range) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Images and labels for this rank's micro-steps. Steps count from 0 here."""
-        config, world = self.config, self.world
-        plans = self.sampler.plans(steps, world.rank, world.size, config.train.accumulation)
-        size = config.model.image_size
+        return self.load(self.plans(steps))
+
+    def sample_in_pairs(self, count: int) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Up to `count` whole images, drawn two of a class at a time, so that classes recur even among thousands."""
+        seed, size = self.config.seed, self.config.eval.batch_size
+        order = shuffled(seed, 0, len(self.train))
+        by_class = order[np.argsort(self.train.columns["label"][order], kind="stable")]
+        pairs = by_class[: len(order) // 2 * 2].reshape(-1, 2)
+        chosen = pairs[shuffled(seed, 0, len(pairs))].ravel()[:count]
+        return self.load([fixed_plan(chosen[start : start + size]) for start in range(0, len(chosen), size)])
+
+    def load(self, plans: Iterable[Plan]) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Images and labels."""
+        config, world, size = self.config, self.world, self.config.model.image_size
         with closing(
             load_batches(self.train, plans, size, config.loader, world.device, substitute=True)
         ) as batches:

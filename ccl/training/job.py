@@ -11,10 +11,11 @@ from ccl.config import Config
 from ccl.console import say
 from ccl.errors import UserError
 from ccl.evaluation.evaluator import Evaluation, evaluate_split, with_validated_threshold
+from ccl.evaluation.swapping import with_swapped_accuracy
 from ccl.files import refuse_inside
-from ccl.models.backbones import build_backbone
-from ccl.models.network import CounterfactualCAM
-from ccl.models.saved import FILE_NAME, Threshold, TrainedModel
+from ccl.models.gate import Gate
+from ccl.models.network import build_network
+from ccl.models.saved import FILE_NAME, TrainedModel, threshold_for
 from ccl.models.weights import load_initial_weights
 from ccl.paths import describe_paths
 from ccl.report.page import write_report
@@ -27,9 +28,12 @@ from ccl.training.log import EPOCHS, STEPS, Log
 from ccl.training.loop import fit
 from ccl.training.schedule import Schedule, global_batch
 from ccl.training.step import TrainingStep, resolve_batch_norm
+from ccl.training.stored_features import StoredFeatures
 from ccl.world import World, join_world
 
 Results = dict[str, Any]
+
+GATE_IMAGES = 128
 
 
 def train(
@@ -60,6 +64,7 @@ def train(
                 f"now {len(images.train)}, with other names or labels): choose another folder"
             )
         model = _new_model(config, images.classes, resuming=bool(earlier))
+        model.prepare_heatmaps(world.device)
         with run_folder.claim(out, world):
             record = {
                 "data": str(data.resolve()),
@@ -83,13 +88,10 @@ def train(
 
 def _new_model(config: Config, classes: list[str], resuming: bool) -> TrainedModel:
     torch.manual_seed(config.seed)
-    network = CounterfactualCAM(build_backbone(config.model), len(classes), config.model.counterfactual)
+    network = build_network(config.model, len(classes))
     if not resuming:
         load_initial_weights(network, config.model, classes)
-    fixed = config.eval.threshold
-    return TrainedModel(
-        network, config, classes, Threshold() if fixed is None else Threshold(fixed, "setting")
-    )
+    return TrainedModel(network, config, classes, threshold_for(config))
 
 
 class _Job:
@@ -119,16 +121,42 @@ class _Job:
         micro_batch = batch // (world.size * config.accumulation)
         fp16 = self.step.precision == torch.float16
         self.engine = Engine(self.step, self.step.parameter_groups(), config, micro_batch, world, state, fp16)
-        if self.start < self.schedule.last:
-            self.step.speed_up(micro_batch)
+        self.micro_batch = micro_batch
+        self.stored: StoredFeatures | None = None
         self.validated: tuple[int, Evaluation] | None = None
 
     def run(self) -> None:
         if self.start:
             say(f"Resuming after step {self.start} of {self.schedule.last}.")
+        steps = range(self.start, self.schedule.last)
+        if steps:
+            self._prepare()
         self.log = Log(self.out, self.start, self.world)
-        with closing(self.log), closing(self.data.batches(range(self.start, self.schedule.last))) as batches:
+        with closing(self.log), closing((self.stored or self.data).batches(steps)) as batches:
             fit(self.engine, batches, self.schedule, self.log, self._save, self._after_epoch)
+
+    def _prepare(self) -> None:
+        config, gate = self.model.config, self.model.network.extractor
+        if isinstance(gate, Gate) and not self.start:
+            gate.load_state_dict(self.world.on_first(lambda: self._fit(gate)))
+        example = self.step.example_images(self.micro_batch)
+        if config.model.frozen and config.loader.augment == "none":
+            stored = StoredFeatures(self.step, self.data, self.out / "checkpoints", self.world)
+            if stored.fits():
+                stored.compute()
+                self.stored, example = stored, torch.rand(len(example), *stored.shape, device=example.device)
+            else:
+                say("The features are too large to store, and are computed in each step.")
+        self.step.speed_up(example)
+
+    @torch.no_grad()
+    def _fit(self, gate: Gate) -> dict[str, torch.Tensor]:
+        say("Fitting the gate.")
+        images, classes = zip(*self.data.sample_in_pairs(GATE_IMAGES), strict=True)
+        gate.fit(
+            torch.cat([self.model.network.features(batch) for batch in images]).float(), torch.cat(classes)
+        )
+        return {name: tensor.cpu() for name, tensor in gate.state_dict().items()}
 
     def finish(self, score_test: bool, paths: dict[str, str]) -> Results:
         world, out, model = self.world, self.out, self.model
@@ -140,6 +168,7 @@ class _Job:
         assert split
         evaluation = evaluate_split(model.evaluating(world.device), split, world, per_image=out / PER_IMAGE)
         results = world.on_first(lambda: evaluation.tally.results(model.threshold.source))
+        results = with_swapped_accuracy(results, model, split, world)
         if model.config.eval.resize:
             crop = evaluate_split(model, split, world, protocol="crop", per_image=out / f"crop.{PER_IMAGE}")
             results["crop"] = world.on_first(lambda: crop.tally.results(model.threshold.source))
@@ -158,7 +187,8 @@ class _Job:
 
     def _after_epoch(self, step: int) -> None:
         self.data.pool_left_out()
-        if not self.data.val:
+        # On stored features an epoch takes far less time than a validation, so only a search asks for one.
+        if not self.data.val or (self.stored and not self.on_validation):
             return
         tally = self._validate(step).tally
         results = self.world.on_first(lambda: tally.results(self.model.threshold.source))

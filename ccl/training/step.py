@@ -12,6 +12,7 @@ from ccl.models.backbones import is_added
 from ccl.models.network import CounterfactualCAM, autocast_type
 from ccl.objectives import Terms, pooled, training_loss
 from ccl.training.acceleration import accelerate, choose_acceleration, prepare_device
+from ccl.training.bank import Bank
 from ccl.world import World
 
 
@@ -32,6 +33,8 @@ class TrainingStep(nn.Module):
         self.network, self.config, self.world = network, config, world
         self.batch_norm = resolve_batch_norm(config.train, world)
         self.precision = autocast_type(config.train.precision, world.device)
+        banked = config.loss.bank and config.model.counterfactual
+        self.bank = Bank(config.loss.bank, network.classifier.in_features) if banked else None
         if self.batch_norm == "sync":
             nn.SyncBatchNorm.convert_sync_batchnorm(network)
         self.acceleration = choose_acceleration(config.train, images, self.precision, self.batch_norm, world)
@@ -40,25 +43,40 @@ class TrainingStep(nn.Module):
         prepare_device(world.device)
         self.train()
 
-    def speed_up(self, batch: int) -> None:
-        """Compile or capture the step for `batch` images on this rank, once the engine has placed the weights."""
-        size, device = self.config.model.image_size, self.world.device
-        images = torch.randint(256, (batch, size, size, 3), dtype=torch.uint8, device=device).permute(
-            0, 3, 1, 2
-        )
-        example = (images, torch.zeros(batch, dtype=torch.int64, device=device))[: 1 + (self.world.size == 1)]
-        self.fast = accelerate(self.fast, example, self.network, self.acceleration)
+    def example_images(self, count: int) -> Tensor:
+        size = self.config.model.image_size
+        pixels = torch.randint(256, (count, size, size, 3), dtype=torch.uint8, device=self.world.device)
+        return pixels.permute(0, 3, 1, 2)
+
+    def speed_up(self, example: Tensor) -> None:
+        """Compile or capture the step for inputs like `example`, once the engine has placed the weights."""
+        labels = example.new_zeros(len(example), dtype=torch.int64)
+        inputs = (example, labels) if self.world.size == 1 else (example,)
+        self.fast = accelerate(self.fast, inputs, self, self.acceleration)
+
+    @torch.no_grad()
+    def frozen_part(self, images: Tensor) -> Tensor:
+        """What a frozen backbone never changes, as float32: the map X, or all the way to the `pooled` vectors.
+
+        The step takes either in place of the 8-bit images.
+        """
+        if self.config.model.counterfactual and not self.config.model.gated:
+            return self.network.features(images).float()
+        return pooled(self.network(images))
 
     def forward(self, images: Tensor, labels: Tensor) -> Terms:
         if self.world.size == 1:
             return self.fast(images, labels)
         return self._loss(self.world.concatenate(self.fast(images)), self.world.concatenate(labels))
 
-    def _vectors(self, images: Tensor) -> Tensor:
-        return pooled(self.network(images))
+    def _vectors(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == torch.uint8:
+            return pooled(self.network(inputs))
+        return inputs if inputs.dim() == 3 else pooled(self.network.head(inputs))
 
     def _loss(self, vectors: Tensor, labels: Tensor) -> Terms:
-        terms = training_loss(vectors, labels, self.network.classifier, self.config.loss)
+        bank = self.bank.exchange(vectors[:, 0] - vectors[:, 1]) if self.bank else None
+        terms = training_loss(vectors, labels, self.network.classifier, self.config.loss, bank)
         return {name: term if name == "loss" else term.detach() for name, term in terms.items()}
 
     def terms(self, images: Tensor, labels: Tensor) -> Terms:
@@ -67,6 +85,7 @@ class TrainingStep(nn.Module):
     def train(self, mode: bool = True) -> "TrainingStep":
         super().train(mode)
         self.network.precision = self.precision
+        self.network.backbone.train(mode and not self.config.model.frozen)
         for layer in self.network.batch_norms() if self.batch_norm == "frozen" else ():
             layer.eval()
         return self
@@ -80,7 +99,8 @@ class TrainingStep(nn.Module):
             elif not name.startswith("classifier."):
                 added.append(parameter)
         train = self.config.train
-        return [(train.backbone_lr_scale, pretrained), (1.0, added), (train.classifier_lr_scale, classifier)]
+        backbone_scale = 0.0 if self.config.model.frozen else train.backbone_lr_scale
+        return [(backbone_scale, pretrained), (1.0, added), (train.classifier_lr_scale, classifier)]
 
     @torch.no_grad()
     def merge_statistics(self) -> None:
