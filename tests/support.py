@@ -27,6 +27,15 @@ TINY = {
     "train.log_every": 1,
     "loader.workers": 0,
 }
+GATED = {
+    "model.backbone": "test_vit",
+    "model.frozen": True,
+    "model.extractor": "gate",
+    "loss.bank": 30,
+    "loader.augment": "none",
+    "eval.map_source": "gate",
+    "eval.batch_size": 8,
+}
 
 needs_dali = pytest.mark.skipif(not dali_installed(), reason="DALI is not installed")
 

@@ -1,6 +1,7 @@
 """`ccl reproduce`: the rows of one of the paper's tables, over several seeds, beside the paper's figures."""
 
 import contextlib
+import functools
 import io
 import json
 import statistics
@@ -25,6 +26,7 @@ from ccl.world import join_world
 
 Results = dict[str, Any]
 
+WITH_BIAS = {"eval.swap_backgrounds": True}
 ALSO_SHOWN = ("max_box_acc_v2", "outside_share", "swapped_cls")
 
 
@@ -41,7 +43,7 @@ def reproduce(
     rows: list[Results] = []
     for published in list(figures)[-1:] if base else figures:
         for variant, reported in zip(variants, figures[published], strict=True):
-            config = override(load_recipe(base or published, overrides), variant.training)
+            config = override(load_recipe(base or published, overrides), {**variant.training, **WITH_BIAS})
             paper = {"recipe": published} | dict(zip(metrics, reported, strict=True))
             rows.append({"recipe": base or published, "variant": variant, "config": config, "paper": paper})
     make_result_folder(out, data)
@@ -64,14 +66,16 @@ def reproduce(
 
 def _run(config: Config, variant: Variant, data: Path, folder: Path) -> Results:
     """Rows and tables that train alike share `folder`."""
-    _once(folder, lambda: train(config, data, folder))
-    found: Results = {"run": folder.name}
+    trained = _once(folder, lambda: train(config, data, folder))
+    unchanged = not variant.heatmap and not variant.adapt
+    found: Results = {"whole": trained, "crop": trained.get("crop")} if unchanged else {}
     for protocol in get_args(Protocol):
-        settings = {**variant.heatmap, "eval.swap_backgrounds": True}
         out = folder / f"{protocol}-{_short_digest(variant.heatmap, variant.adapt)}"
-        arguments = folder, data, out, "test", protocol, variant.adapt
-        found[protocol] = _once(out, lambda: evaluate(*arguments, overrides=settings))  # noqa: B023
-    return found
+        work = functools.partial(
+            evaluate, folder, data, out, "test", protocol, variant.adapt, False, variant.heatmap
+        )
+        found[protocol] = found.get(protocol) or _once(out, work)
+    return found | {"run": folder.name}
 
 
 def _once(out: Path, work: Callable[[], Results]) -> Results:

@@ -45,7 +45,7 @@ class Gate(nn.Module):
 
 
 def object_side(scores: Tensor, places: Tensor, labels: Tensor) -> int:
-    """1 if objects score high and -1 if low, by the majority of three cues. Without a majority the border decides.
+    """1 if objects score high and -1 if low, by the majority of three cues. In a tie the border decides.
 
     The object is the side that keeps off the border, that covers less, and that says more about the class.
     """

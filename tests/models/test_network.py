@@ -84,8 +84,8 @@ def test_combinations_by_hand():
 def test_the_heatmap_is_the_weighted_sum_of_class_maps(combination, source):
     torch.manual_seed(0)
     model = ccl.create_model("small", num_classes=7)
-    output, labels = model(torch.rand(3, 3, 32, 32)), torch.tensor([6, 0, 2])
-    prediction = predict(model, output, EvalConfig(combination=combination, map_source=source), labels)
+    output, labels = model(images := torch.rand(3, 3, 32, 32)), torch.tensor([6, 0, 2])
+    prediction = predict(model, images, EvalConfig(combination=combination, map_source=source), labels)
     probabilities = (output.logits.softmax(1) + output.foreground_logits.softmax(1)) / 2
     torch.testing.assert_close(prediction.log_probabilities.exp(), probabilities)
     for i, features in enumerate(output.features if source == "backbone" else output.foreground_features):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import flags, launcher, losses, rows, started, succeed, train
+from tests.support import GATED, flags, launcher, losses, rows, started, succeed, train
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("ranks")]
 
@@ -37,6 +37,7 @@ def two(scenes, trained, tmp_path_factory):
             for name in ("ccl", "tent")
         ),
         ["locate", "--model", trained, "--out", out / "located", scenes / "test"],
+        ["train", *flags(scenes, out / "gated", GATED)],
         ["doctor", "--out", out / "doctor"],
     ]
     script = json.dumps([list(map(str, command)) for command in commands])
@@ -60,6 +61,11 @@ def results(folder):
 @pytest.mark.parametrize("run", ["zero0", "zero1", "zero2", "grown"])
 def test_two_ranks_give_one_ranks_losses(one, two, run):
     assert len(losses(one)) == 10 and losses(two / run) == pytest.approx(losses(one), rel=1e-4)
+
+
+def test_with_a_gate_stored_features_and_a_bank_too(scenes, two, tmp_path):
+    train(scenes, tmp_path, GATED)
+    assert losses(two / "gated") == pytest.approx(losses(tmp_path), rel=1e-4)
 
 
 def test_with_accumulation_too(scenes, two, tmp_path):
