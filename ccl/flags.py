@@ -2,12 +2,12 @@
 
 import argparse
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import ccl
-from ccl.config import HEATMAP
+from ccl.config import HEATMAP, Config, Section
 from ccl.errors import UserError
 from ccl.recipes import recipe_names, setting_fields, suggest
 
@@ -41,11 +41,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see `{self.prog} --help`)")
 
-    def settings(self, prefixes: tuple[str, ...] = ("",)) -> None:
+    def settings(self, prefixes: tuple[str, ...] = ("",), kind: type[Section] = Config) -> None:
         group = self.add_argument_group(
             "settings", "Each overrides the recipe or the saved model; `null` unsets one."
         )
-        for name, field in setting_fields().items():
+        for name, field in setting_fields(kind).items():
             if name.startswith(prefixes):
                 choices = (
                     typing.get_args(field.annotation)
@@ -63,9 +63,9 @@ class Parser(argparse.ArgumentParser):
             flag, type=_boolean, nargs="?", const=True, default=default, metavar="true|false", help=text
         )
 
-    def recipe(self) -> None:
-        text = f"a YAML file, or one of {', '.join(recipe_names())} (default: %(default)s)"
-        self.add_argument("--recipe", default=DEFAULT_RECIPE, help=text)
+    def recipe(self, default: str = DEFAULT_RECIPE, kind: type[Section] = Config) -> None:
+        text = f"a YAML file, or one of {', '.join(recipe_names(kind))} (default: %(default)s)"
+        self.add_argument("--recipe", default=default, help=text)
 
     def model(self) -> None:
         text = "a run folder, a model.safetensors file, or a timm name such as resnet50.tv_in1k"
@@ -79,23 +79,64 @@ class Parser(argparse.ArgumentParser):
     def out(self, text: str = "the folder for the results", required: bool = True) -> None:
         self.add_argument("--out", type=Path, required=required, help=text)
 
+    def search(self, paper_settings: Mapping[str, str]) -> Callable[..., Any]:
+        """The flags of any search. Returns the `add_argument` of their group."""
+        add = self.add_argument_group(
+            "search", "With no values and no --space, the search is a grid that covers the paper's values."
+        ).add_argument
+        for name, setting in paper_settings.items():
+            text = (
+                f"values of {setting}: a list, '[0.1, 0.2]', or a range, '{{low: 0.01, high: 1, log: true}}'"
+            )
+            add(f"--{name}", metavar="VALUES", help=text)
+        add("--space", type=Path, metavar="FILE", help="YAML that gives any setting a list or a range")
+        text = "how many to draw, if a training setting has a range (default: 8)"
+        add("--trainings", type=count, default=8, metavar="N", help=text)
+        text = "the first epoch at which ASHA may stop a training (default: a quarter)"
+        add("--grace_epochs", type=count, metavar="N", help=text)
+        self.switch("--early_stop", True, "let ASHA stop poor trainings (default: true)")
+        resource = self.add_argument_group("resources").add_argument
+        resource(
+            "--address", help="a Ray cluster's HOST:PORT, or auto (default: a private Ray on this machine)"
+        )
+        for flag, default, text in (
+            ("--cpus", None, "cores that the private Ray may use (default: all)"),
+            ("--ranks", 1, "DeepSpeed ranks of each training (default: 1)"),
+            ("--cpus_per_rank", None, "default: 1, or with GPUs an equal share of the cores"),
+        ):
+            resource(flag, type=count, default=default, metavar="N", help=text)
+        resource(
+            "--gpus_per_rank", type=float, metavar="SHARE", help="0 to 1 (default: 1 where there are GPUs)"
+        )
+        return add
 
-def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The command, its own arguments, and the settings that were overridden."""
+    def commands(self, commands: "Commands") -> None:
+        choices = self.add_subparsers(required=True, metavar="COMMAND")
+        for name, (summary, define) in commands.items():
+            parser = choices.add_parser(name, help=summary, description=summary)
+            parser.set_defaults(parser=parser)
+            define(parser)
+
+
+Commands = dict[str, tuple[str, Callable[[Parser], None]]]  # each one's summary, and what defines its flags
+
+
+def parse(argv: Sequence[str], commands: Commands) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The command, such as `albums train`; its own arguments; and the settings that were overridden."""
     parser = Parser(prog="ccl", description=ccl.__doc__)
     parser.add_argument("--version", action="version", version=ccl.__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (summary, define) in COMMANDS.items():
-        define(commands.add_parser(name, help=summary, description=summary))
+    parser.commands(commands)
     namespace, unknown = parser.parse_known_args(argv)
     arguments = vars(namespace)
-    command = arguments.pop("command")
+    chosen = arguments.pop("parser")
     if unknown:
-        flag, known = unknown[0].partition("=")[0], list(commands.choices[command]._option_string_actions)
-        raise UserError(f"`ccl {command}` does not take {flag}{suggest(flag, known)}")
+        flag = unknown[0].partition("=")[0]
+        raise UserError(
+            f"`{chosen.prog}` does not take {flag}{suggest(flag, list(chosen._option_string_actions))}"
+        )
     del arguments["local_rank"]
-    overrides = {name: arguments.pop(name) for name in setting_fields() if name in arguments}
-    return command, arguments, overrides
+    overrides = {name: arguments.pop(name) for name in list(arguments) if name == "seed" or "." in name}
+    return chosen.prog.removeprefix("ccl "), arguments, overrides
 
 
 def _train(parser: Parser) -> None:
@@ -124,32 +165,12 @@ def _tune(parser: Parser) -> None:
     parser.recipe()
     parser.data()
     parser.out("the search's folder; the same command resumes the search in it")
-    add = parser.add_argument_group(
-        "search", "With no values and no --space, the search is a grid that covers the paper's values."
-    ).add_argument
-    for name, setting in PAPER_SETTINGS.items():
-        text = f"values of {setting}: a list, '[0.1, 0.2]', or a range, '{{low: 0.01, high: 1, log: true}}'"
-        add(f"--{name}", metavar="VALUES", help=text)
-    add("--space", type=Path, metavar="FILE", help="YAML that gives any setting a list or a range")
+    add = parser.search(PAPER_SETTINGS)
     text = "the validation metric to maximise (default: %(default)s)"
     add("--objective", choices=OBJECTIVES, default=OBJECTIVES[0], help=text)
     add("--adapt", choices=("none", "ccl", "tent"), default="ccl", help="how trials adapt (default: ccl)")
-    for flag, default, text in (
-        ("--trainings", 8, "how many to draw, if a training setting has a range (default: 8)"),
-        ("--trials_per_training", 12, "how many to draw, if another setting has a range (default: 12)"),
-        ("--grace_epochs", None, "the first epoch at which ASHA may stop a training (default: a quarter)"),
-    ):
-        add(flag, type=_count, default=default, metavar="N", help=text)
-    parser.switch("--early_stop", True, "let ASHA stop poor trainings (default: true)")
-    add = parser.add_argument_group("resources").add_argument
-    add("--address", help="a Ray cluster's HOST:PORT, or auto (default: a private Ray on this machine)")
-    for flag, default, text in (
-        ("--cpus", None, "cores that the private Ray may use (default: all)"),
-        ("--ranks", 1, "DeepSpeed ranks of each training (default: 1)"),
-        ("--cpus_per_rank", None, "default: 1, or with GPUs an equal share of the cores"),
-    ):
-        add(flag, type=_count, default=default, metavar="N", help=text)
-    add("--gpus_per_rank", type=float, metavar="SHARE", help="0 to 1 (default: 1 where there are GPUs)")
+    text = "how many to draw, if a setting that needs no training has a range (default: 12)"
+    add("--trials_per_training", type=count, default=12, metavar="N", help=text)
     parser.settings()
 
 
@@ -157,7 +178,7 @@ def _reproduce(parser: Parser) -> None:
     parser.add_argument("--table", type=str.upper, choices=TABLES, required=True)
     parser.data()
     parser.out("the folder for the runs; the same command resumes, and tables share their runs")
-    parser.add_argument("--seeds", type=_count, default=3, metavar="N", help="runs of each row (default: 3)")
+    parser.add_argument("--seeds", type=count, default=3, metavar="N", help="runs of each row (default: 3)")
     text = "run the rows on this recipe, in place of the paper's backbones"
     parser.add_argument("--recipe", dest="base", metavar="RECIPE", help=text)
     parser.settings()
@@ -222,7 +243,7 @@ def _scenes(parser: Parser) -> None:
     parser.settings(("seed",))
 
 
-COMMANDS = {
+COMMANDS: Commands = {
     "train": ("Train on class labels, then evaluate. `deepspeed ccl/train.py` takes the same flags.", _train),
     "evaluate": ("Score a model on a data set, with or without test-time adaptation.", _evaluate),
     "tune": ("Search for the best settings with Ray Tune, on validation images.", _tune),
@@ -251,7 +272,7 @@ def _boolean(text: str) -> bool:
     return text.lower()[0] in "ty1"
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
     return int(text)

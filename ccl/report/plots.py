@@ -13,6 +13,7 @@ def line_chart(
     y_label: str,
     mark: float | None = None,
     log: bool = False,
+    mark_label: str = "fixed threshold",
 ) -> bytes:
     """`lines` maps a name to its x and y values; `mark` is an x to point out."""
     figure = Figure(figsize=(5.4, 3.2), layout="constrained")
@@ -20,7 +21,7 @@ def line_chart(
     for name, (x, y) in lines.items():
         axes.plot(x, y, label=name, linewidth=1.4, marker="o" if len(x) < 30 else None, markersize=3)
     if mark is not None:
-        axes.axvline(mark, color="grey", linestyle=":", label="fixed threshold")
+        axes.axvline(mark, color="grey", linestyle=":", label=mark_label)
     axes.set(xlabel=x_label, ylabel=y_label, yscale="log" if log else "linear")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ccl.config import TrainConfig
+from ccl.config import EngineConfig
 from ccl.training.loss_scale import LossScale
 from ccl.world import World, start_process_group
 
@@ -26,7 +26,7 @@ class Engine:
         self,
         module: nn.Module,
         groups: Sequence[tuple[float, list[nn.Parameter]]],
-        config: TrainConfig,
+        config: EngineConfig,
         micro_batch: int,
         world: World,
         state: Mapping[str, Tensor] | None = None,

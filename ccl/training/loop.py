@@ -19,10 +19,11 @@ def fit(
     log: Log,
     save: Callable[[int], None],
     after_epoch: Callable[[int], None],
+    images_per_sample: int = 1,
 ) -> None:
     """Train from the step after `log.step` to the schedule's last. `save` and `after_epoch` get the step."""
-    config, note = schedule.config, ""
-    images = schedule.last * schedule.batch, log.step * schedule.batch
+    config, note, batch = schedule.config, "", schedule.batch * images_per_sample
+    images = schedule.last * batch, log.step * batch
     with deferred_stop() as stop, progress("Training", *images) as advance:
         for step in range(log.step + 1, schedule.last + 1):
             engine.set_rate(schedule.rate(step))
@@ -37,9 +38,9 @@ def fit(
                 stopping or epoch.is_integer() or step % config.checkpoint_every == 0 or step == schedule.last
             )
             if saving or step % config.log_every == 0:
-                loss = log.flush(step, schedule.batch, epoch=epoch, lr=schedule.rate(step))
+                loss = log.flush(step, batch, epoch=epoch, lr=schedule.rate(step))
                 note = f"epoch {epoch:.1f}/{config.epochs}  loss {loss:.3f}"
-            advance(schedule.batch, note)
+            advance(batch, note)
             if saving:
                 save(step)
                 if epoch.is_integer() and not stopping:

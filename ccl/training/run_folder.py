@@ -13,10 +13,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 import ccl
-from ccl.config import Config
+from ccl.config import Section
 from ccl.errors import UserError
 from ccl.files import make_folder, write_text
-from ccl.recipes import RECORD, flatten, load_recipe, read_yaml
+from ccl.recipes import ALBUM_MARK, RECORD, flatten, is_for_albums, load_recipe, read_yaml
 from ccl.results import RESULTS
 from ccl.training.checkpoints import saved_in
 from ccl.world import World
@@ -29,10 +29,11 @@ FREE_TO_CHANGE = (
     "train.max_steps", "train.zero_stage", "train.compile", "train.cuda_graph", "train.timeout",
     "train.checkpoint_every", "train.keep_checkpoints", "train.log_every", "loss.backend",
     "loader.backend", "loader.workers", "loader.max_bad_share", "eval.batch_size", "eval.backend",
+    "features.loader", "features.workers", "features.batch_size",
 )  # fmt: skip
 
 
-def earlier_record(out: Path, config: Config) -> dict[str, Any] | None:
+def earlier_record(out: Path, config: Section) -> dict[str, Any] | None:
     """What config.yaml says about the run in `out`, or None if there is no work there to continue."""
     stored = [name for name in (RESULTS, "model.safetensors") if (out / name).exists()]
     if not saved_in(out / "checkpoints"):
@@ -43,8 +44,14 @@ def earlier_record(out: Path, config: Config) -> dict[str, Any] | None:
         if (out / CONFIG).exists() and RECORD not in read_yaml(out / CONFIG):
             raise UserError(f"--out: {out} holds a {CONFIG} that is not a run's: choose another folder")
         return None
+    if (albums := is_for_albums(out / CONFIG)) != hasattr(config, ALBUM_MARK):
+        raise UserError(
+            f"--out: {out} holds a run on {'albums' if albums else 'images'}: choose another folder"
+        )
     record = read_yaml(out / CONFIG).get(RECORD, {})
-    before, now = (flatten(settings.model_dump()) for settings in (load_recipe(out / CONFIG), config))
+    before, now = (
+        flatten(settings.model_dump()) for settings in (load_recipe(out / CONFIG, kind=type(config)), config)
+    )
     changes = [
         f"{key} was {before[key]}, now {now[key]}"
         for key in now
@@ -81,7 +88,7 @@ def claim(out: Path, world: World) -> Iterator[None]:
         lock.release()
 
 
-def write_config(out: Path, config: Config, record: dict[str, Any]) -> None:
+def write_config(out: Path, config: Section, record: dict[str, Any]) -> None:
     """The file is a recipe too: `--recipe RUN/config.yaml` repeats the run."""
     write_text(
         out / CONFIG,

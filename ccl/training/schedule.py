@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from ccl.config import TrainConfig
+from ccl.config import EngineConfig
 from ccl.errors import UserError
 
 POWER = 0.9
 WARMUP = 0.05  # of the steps, when the batch has grown
 
 
-def global_batch(config: TrainConfig, ranks: int, resumed: int | None = None) -> int:
+def global_batch(config: EngineConfig, ranks: int, resumed: int | None = None) -> int:
     """Images in one optimiser step. A resumed run keeps the batch that it began with."""
     shares = ranks * config.accumulation
     batch = resumed or (config.batch_per_rank * shares if config.batch_per_rank else config.batch_size)
@@ -26,9 +26,10 @@ def global_batch(config: TrainConfig, ranks: int, resumed: int | None = None) ->
 
 @dataclass(frozen=True)
 class Schedule:
-    config: TrainConfig
+    config: EngineConfig
     batch: int
     steps_per_epoch: int
+    power: float = POWER  # of the decay
 
     @property
     def total(self) -> int:
@@ -43,4 +44,4 @@ class Schedule:
         growth = self.batch / self.config.batch_size
         warmup = WARMUP * (growth > 1) if self.config.warmup is None else self.config.warmup
         rise = min(1, step / max(warmup * self.total, 1))
-        return self.config.lr * math.sqrt(growth) * rise * (1 - (step - 1) / self.total) ** POWER
+        return self.config.lr * math.sqrt(growth) * rise * (1 - (step - 1) / self.total) ** self.power

@@ -15,13 +15,16 @@ from ccl_tune.ledger import Ledger, Record, Training
 from ccl_tune.plan import Plan
 from ccl_tune.proposals import propose
 from ccl_tune.space import Settings
+from ccl_tune.subjects import AnyConfig
 
 
 def run_folder(out: Path, training: Training) -> Path:
     return out / "trainings" / training.name
 
 
-def winning_config(plan: Plan, training: Training, trial: Record) -> Config:
+def winning_config(plan: Plan, training: Training, trial: Record) -> AnyConfig:
+    if not isinstance(plan.config, Config):
+        return plan.configure(training.settings)
     threshold = trial.results.get("threshold", plan.config.eval.threshold)
     return plan.configure(training.settings | trial.settings | {"eval.threshold": threshold})
 

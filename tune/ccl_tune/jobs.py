@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ccl.config import Config
+from ccl_tune.subjects import AnyConfig
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Job:
 
     kind: Literal["train", "score", "test"]
     name: str
-    config: Config
+    config: AnyConfig
     adapt: Literal["ccl", "tent"] | None
     data: Path
     out: Path  # the search's folder

@@ -83,7 +83,7 @@ def _read(out: Path, now: dict[str, Any]) -> Ledger:
         ) from error
     before = ledger.identity
     if before.get("--data") != now["--data"]:
-        raise UserError(f"--out: {out} holds a search on other images: choose a new folder")
+        raise UserError(f"--out: {out} holds a search on other data: choose a new folder")
     changes = [
         f"{key} was {plain(before[key])}, now {plain(now[key])}"
         for key in now

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ccl.albums.extraction import absolute_backbone
 from ccl.config import Config, EvalConfig
 from ccl.console import say
 from ccl.data.index import load_index
@@ -23,6 +24,7 @@ from ccl_tune.space import (
     has_range,
     needs_training,
 )
+from ccl_tune.subjects import AnyConfig, Subject, subject_of
 
 
 class Images(NamedTuple):
@@ -32,7 +34,7 @@ class Images(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # what every trial shares
+    config: AnyConfig  # what every trial shares
     space: Space
     data: Path
     out: Path
@@ -43,6 +45,10 @@ class Plan:
     trials_per_training: int
     early_stop: bool
     grace_epochs: int | None
+
+    @property
+    def subject(self) -> Subject:
+        return subject_of(self.config)
 
     @property
     def training_space(self) -> Space:
@@ -64,9 +70,11 @@ class Plan:
     def epochs(self) -> list[int]:
         return ends(self.space.get("train.epochs", [self.config.train.epochs]))
 
-    def configure(self, settings: Settings) -> Config:
+    def configure(self, settings: Settings) -> AnyConfig:
         """A training's or a trial's config. A relative path to weights is resolved here, not on some node."""
         config = override(self.config, settings)
+        if not isinstance(config, Config):
+            return override(config, {"features.backbone": absolute_backbone(config.features.backbone)})
         if weights := config.model.weights:
             return override(config, {"model.weights": str(Path(weights).expanduser().absolute())})
         return config
@@ -91,13 +99,15 @@ class Plan:
         for settings in itertools.islice(corners(self.space), MOST_CHECKED):
             config = override(self.config, settings)
             global_batch(config.train, ranks)
-            if self.adapt == "ccl" and not config.model.counterfactual:
+            if self.adapt == "ccl" and isinstance(config, Config) and not config.model.counterfactual:
                 raise UserError(
                     "--adapt ccl needs model.counterfactual to be true: pass --adapt tent or none"
                 )
 
     def warn_if_one_batch(self) -> None:
         """Adaptation predicts a batch before it learns from it, so in a single batch its loss changes nothing."""
+        if not isinstance(self.config, Config):
+            return
         batch = min(ends(self.space.get("adapt.batch_size", [self.config.adapt.batch_size])))
         if batch >= self.images.validation and any(key.startswith("adapt.") for key in self.space):
             say(

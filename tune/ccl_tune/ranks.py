@@ -1,6 +1,7 @@
 """`train` an epoch at a time, in this process or on several ranks, so that it can be stopped between two."""
 
 import gc
+import importlib
 import os
 import queue
 import socket
@@ -11,9 +12,9 @@ from typing import Any
 import psutil
 import ray
 
-from ccl.flags import OBJECTIVES
 from ccl_tune.cluster import Resources
 from ccl_tune.jobs import Job
+from ccl_tune.subjects import subject_of
 
 Progress = tuple[bool, dict[str, Any]]  # whether the training has finished, and its validation results
 
@@ -65,11 +66,10 @@ class Rank:
 
     def _train(self) -> None:
         try:
-            from ccl.training.job import train
-
-            job = self.job
+            job, subject = self.job, subject_of(self.job.config)
+            train = importlib.import_module(subject.training).train
             results = train(job.config, job.data, job.run, score_test=False, on_validation=self._pause)
-            self.events.put((True, {key: results[key] for key in OBJECTIVES if key in results}))
+            self.events.put((True, {key: results[key] for key in subject.objectives if key in results}))
         except _AbandonedError:
             pass
         except BaseException as error:

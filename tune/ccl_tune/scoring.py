@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ccl.commands.evaluate import evaluate
-from ccl.config import LoaderConfig
+from ccl.config import Config, LoaderConfig
 from ccl.data.index import Split, load_index
 from ccl.data.loader import Batch, load_batches
 from ccl.data.sampler import Plan, fixed_plan
@@ -29,6 +29,7 @@ DECODE_BATCH = 64
 
 def score(job: Job) -> dict[str, Any]:
     """What `ccl evaluate --split val` gives, and the best threshold of this pass's curve."""
+    assert isinstance(job.config, Config)
     world = World(local_device())
     model = replace(_model(job.run), config=job.config)
     if job.adapt:
@@ -43,6 +44,7 @@ def score(job: Job) -> dict[str, Any]:
 
 def test_winner(job: Job) -> dict[str, Any]:
     """Save the winner with its trial's settings and threshold, and score the test split from that file."""
+    assert isinstance(job.config, Config)
     model, found = _model(job.run), job.config.eval.threshold
     if found is not None and model.threshold.source != "setting":
         model = replace(model, threshold=Threshold(found, "validation"))

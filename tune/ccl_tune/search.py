@@ -14,19 +14,16 @@ from ccl_tune import cluster
 from ccl_tune.ledger import Ledger, open_ledger
 from ccl_tune.plan import Plan, prepare_validation
 from ccl_tune.space import read_space
+from ccl_tune.subjects import AnyConfig
 
 
 def tune(
-    config: Config,
+    config: AnyConfig,
     data: Path,
     out: Path,
     *,
-    alpha: str | None = None,
-    beta: str | None = None,
-    delta: str | None = None,
-    temperature: str | None = None,
     space: Path | None = None,
-    objective: str = OBJECTIVES[0],
+    objective: str | None = None,
     adapt: Literal["ccl", "tent"] | None = "ccl",
     trainings: int = 8,
     trials_per_training: int = 12,
@@ -37,18 +34,28 @@ def tune(
     ranks: int = 1,
     cpus_per_rank: int | None = None,
     gpus_per_rank: float | None = None,
+    **values: str | None,
 ) -> dict[str, Any]:
-    """Run, or resume, the search in `out`. The arguments are the command's flags (docs/tuning.md)."""
+    """Run, or resume, the search in `out`. The arguments are the command's flags (docs/tuning.md).
+
+    `values` are those of the paper's settings, such as `alpha="[0.1, 0.2]"`.
+    """
     for package in ("ray", "optuna"):
         if importlib.util.find_spec(package) is None:
             raise UserError(f"`ccl tune` needs {package}: pip install 'ray[tune]' optuna")
     cluster.check_request(address, cpus, ranks, gpus_per_rank)
-    flags = {"alpha": alpha, "beta": beta, "delta": delta, "temperature": temperature}
     searched = read_space(
-        config, space, {name: text for name, text in flags.items() if text is not None}, adapt
+        config, space, {name: text for name, text in values.items() if text is not None}, adapt
     )
     refuse_inside(out, data)
-    config, images = prepare_validation(config, data, objective)
+    if isinstance(config, Config):
+        objective = objective or OBJECTIVES[0]
+        config, images = prepare_validation(config, data, objective)
+    else:
+        from ccl_tune import albums
+
+        config, images, objective = albums.prepare_validation(config, searched, data, objective)
+        adapt = None
     plan = Plan(
         config=config,
         space=searched,

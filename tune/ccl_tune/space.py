@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ccl.config import Config
+from ccl.albums.config import AlbumConfig
 from ccl.errors import UserError
-from ccl.flags import PAPER_SETTINGS
 from ccl.recipes import flatten, load_settings, read_yaml, setting_fields, suggest
+from ccl_tune.subjects import IMAGES, AnyConfig, subject_of
 
 Settings = dict[str, Any]  # by dotted name
 
-DEFAULT_SPACE = {
-    "loss.alpha": [1e-5, 1e-4, 1e-3, 0.012, 0.12],
-    "adapt.beta": [0.1, 0.2, 0.5],
-    "adapt.delta": [0.012, 0.12],
-    "adapt.temperature": [15, 30],
-}
 NOT_SEARCHED = {
     "eval.threshold": "every trial finds its best threshold on the validation curve",
-    "eval.holdout": "trials must share their validation images",
+    "eval.holdout": "trials must share their validation data",
+    "eval.cut": "trials must share their metric",
+    "eval.tie_noise": "trials must share their metric",
+}
+NEEDS_ATTENTION = {  # the album models on which a setting has an effect
+    **dict.fromkeys(("loss.sharpness", "loss.mu_as"), ("scalar_as", "distas")),
+    **dict.fromkeys(("loss.delta", "loss.delta_quantile", "loss.mu_sim", "loss.joint"), ("distas",)),
 }
 MOST_CHECKED = 2000  # combinations that are checked before the search starts
 FORMS = "a list, such as [0.1, 0.2], or a range, such as {low: 0.01, high: 1, log: true}"
@@ -44,24 +44,35 @@ def needs_training(setting: str) -> bool:
     return not setting.startswith(("adapt.", "eval.combination", "eval.map_source"))
 
 
-def read_space(config: Config, file: Path | None, flags: Mapping[str, str], adapt: str | None) -> Space:
+def read_space(config: AnyConfig, file: Path | None, flags: Mapping[str, str], adapt: str | None) -> Space:
     """The space of a YAML file and of flags such as `{"alpha": "[0, 0.1]"}`, which take precedence."""
-    given = {key: (value, f"{file}: {key}") for key, value in _entries(read_yaml(file))} if file else {}
-    given |= {PAPER_SETTINGS[name]: (_parse(text, f"--{name}"), f"--{name}") for name, text in flags.items()}
+    subject, tree = subject_of(config), read_yaml(file) if file else {}
+    given = {key: (value, f"{file}: {key}") for key, value in _entries(tree, config)}
+    given |= {
+        subject.paper_settings[name]: (_parse(text, f"--{name}"), f"--{name}") for name, text in flags.items()
+    }
     if not given and file:
         raise UserError(f"{file} names no setting to search: give one {FORMS}")
     if not given:
-        given = {key: (values, key) for key, values in DEFAULT_SPACE.items() if _matters(key, adapt)}
+        given = {
+            key: (values, key)
+            for key, values in subject.default_space.items()
+            if not _idle(key, config, adapt)
+        }
+    if not given:
+        raise UserError("this model has none of the paper's settings to search: name others in --space")
     origins = {key: origin for key, (_, origin) in given.items()}
     for key, origin in origins.items():
-        _check_searchable(key, origin, adapt)
+        _check_searchable(key, origin, config)
+        if "model.attention" not in given and (cause := _idle(key, config, adapt)):
+            raise UserError(f"{origin} has no effect with {cause}: leave it out")
     space = {key: _values(value, origin) for key, (value, origin) in sorted(given.items())}
 
     # Other settings take their first searched value, as the recipe's may not fit, such as its backbone.
     start = flatten(config.model_dump()) | {key: ends(values)[0] for key, values in space.items()}
 
     def typed(key: str, value: Any) -> Any:
-        checked = flatten(load_settings(start | {key: value}, origins).model_dump())[key]
+        checked = flatten(load_settings(start | {key: value}, origins, kind=type(config)).model_dump())[key]
         if isinstance(value, bool) and not isinstance(checked, bool):
             raise UserError(f"{origins[key]} should be a number, not {str(value).lower()}")
         return checked
@@ -89,12 +100,14 @@ def count_points(space: Space, draws: int) -> int:
     return draws if has_range(space) else math.prod(map(len, space.values()))
 
 
-def _entries(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _entries(tree: Mapping[Any, Any], config: AnyConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Keys may be dotted, nested as in a recipe, or the paper's names."""
     for name, value in tree.items():
-        key = PAPER_SETTINGS.get(f"{prefix}{name}", f"{prefix}{name}")
-        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in setting_fields()):
-            yield from _entries(value, f"{key}.")
+        key = subject_of(config).paper_settings.get(f"{prefix}{name}", f"{prefix}{name}")
+        if isinstance(value, dict) and any(
+            known.startswith(f"{key}.") for known in setting_fields(type(config))
+        ):
+            yield from _entries(value, config, f"{key}.")
         else:
             yield key, value
 
@@ -109,19 +122,28 @@ def _parse(text: str, flag: str) -> Any:
     return value
 
 
-def _matters(key: str, adapt: str | None) -> bool:
-    if adapt == "ccl" or not key.startswith("adapt."):
-        return True
-    return adapt is not None and key not in PAPER_SETTINGS.values()
+def _idle(key: str, config: AnyConfig, adapt: str | None) -> str | None:
+    """The flag under which a setting has no effect, if there is one."""
+    if isinstance(config, AlbumConfig):
+        attention = config.model.attention
+        matters = attention in NEEDS_ATTENTION.get(key, (attention,))
+        return None if matters else f"--model.attention {attention}"
+    if (
+        adapt == "ccl"
+        or not key.startswith("adapt.")
+        or (adapt and key not in IMAGES.paper_settings.values())
+    ):
+        return None
+    return f"--adapt {adapt or 'none'}"
 
 
-def _check_searchable(key: str, origin: str, adapt: str | None) -> None:
-    if key not in (known := list(setting_fields())):
-        raise UserError(f"{origin} is not a setting{suggest(key, [*known, *PAPER_SETTINGS])}")
+def _check_searchable(key: str, origin: str, config: AnyConfig) -> None:
+    if key not in (known := list(setting_fields(type(config)))):
+        raise UserError(
+            f"{origin} is not a setting{suggest(key, [*known, *subject_of(config).paper_settings])}"
+        )
     if key in NOT_SEARCHED:
         raise UserError(f"{origin} cannot be searched, as {NOT_SEARCHED[key]}: leave it out")
-    if not _matters(key, adapt):
-        raise UserError(f"{origin} has no effect with --adapt {adapt or 'none'}: leave it out")
 
 
 def _values(value: Any, origin: str) -> list[Any] | Range:

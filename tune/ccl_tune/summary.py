@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ccl.files import atomic, write_text
-from ccl.flags import OBJECTIVES, PAPER_SETTINGS
 from ccl.recipes import flatten
 from ccl.results import METRICS, plain
 from ccl_tune.agenda import winning_config
 from ccl_tune.ledger import Ledger, Record, Training
 from ccl_tune.plan import Plan
 from ccl_tune.space import Range
+from ccl_tune.subjects import IMAGES
 
 Row = dict[str, Any]
 
@@ -40,12 +40,13 @@ def summarise(plan: Plan, ledger: Ledger) -> dict[str, Any]:
         )
         write_text(plan.out / RECIPE, heading + yaml.safe_dump(config, sort_keys=False))
         _write_plots(plan, rows, trial.name)
-        settings = flatten(config)
-        best = {name: settings[key] for name, key in PAPER_SETTINGS.items()}
-        best["threshold"] = ledger.test.results.get("threshold", settings["eval.threshold"])
-        best |= {key: settings[key] for key in plan.space if key not in PAPER_SETTINGS.values()}
+        settings, named = flatten(config), plan.subject.paper_settings
+        best = {name: settings[key] for name, key in named.items()}
+        best |= {key: settings[key] for key in plan.space if key not in named.values()}
         results |= {"best": best, "best_trial": trial.name, "score": trial.results[plan.objective]}
-        results["unadapted_score"] = training.results[plan.objective]
+        if plan.subject is IMAGES:
+            best["threshold"] = ledger.test.results.get("threshold", settings["eval.threshold"])
+            results["unadapted_score"] = training.results[plan.objective]
     results |= {"trials": len(rows), "trainings": len(ledger.trainings)}
     results["stopped_early"] = sum(training.status == "stopped" for training in ledger.trainings)
     results["failures"] = [{"trial": row["trial"], "cause": row["cause"]} for row in rows if row["cause"]]
@@ -59,15 +60,18 @@ def summarise(plan: Plan, ledger: Ledger) -> dict[str, Any]:
 def _row(plan: Plan, training: Training, trial: Record) -> Row:
     """A training that was stopped, or failed, has no trials and stands for itself."""
     row: Row = {"trial": trial.name, "status": trial.status} | training.settings | trial.settings
-    row |= {key: trial.results.get(key) for key in (*OBJECTIVES, "threshold")}
+    row |= {key: trial.results.get(key) for key in (*plan.subject.objectives, "threshold")}
     row["unadapted"] = training.results.get(plan.objective)
     row |= {"epochs": max(training.curve, default=0), "seconds": trial.seconds, "cause": trial.cause}
     return row
 
 
 def _write_table(plan: Plan, rows: list[Row]) -> None:
-    metrics = [key for key in (*OBJECTIVES, "threshold") if any(row[key] is not None for row in rows)]
-    columns = ["trial", "status", *plan.space, *metrics, "unadapted", "epochs", "seconds", "cause"]
+    metrics = [
+        key for key in (*plan.subject.objectives, "threshold") if any(row[key] is not None for row in rows)
+    ]
+    metrics += ["unadapted"] * (plan.subject is IMAGES)
+    columns = ["trial", "status", *plan.space, *metrics, "epochs", "seconds", "cause"]
     with atomic(plan.out / TABLE) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)

@@ -1,5 +1,6 @@
 """The Tune trainable. One process takes job after job, so PyTorch, the model and the images stay loaded."""
 
+import importlib
 import os
 import time
 import traceback
@@ -14,6 +15,7 @@ from ccl_tune.cluster import Resources
 from ccl_tune.jobs import Job
 from ccl_tune.ledger import LEDGER
 from ccl_tune.ranks import Rank, RankGroup, node_id, take_resources
+from ccl_tune.subjects import subject_of
 
 
 class Worker(tune.Trainable):
@@ -71,8 +73,7 @@ class Worker(tune.Trainable):
             raise CclError(f"{os.uname().nodename} cannot see {job.out}: put --out on a shared file system")
         job.error_file.unlink(missing_ok=True)
         if job.kind != "train":
-            from ccl_tune import scoring
-
+            scoring = importlib.import_module(subject_of(job.config).scoring)
             results = scoring.score(job) if job.kind == "score" else scoring.test_winner(job)
             return {"outcome": {"status": "done", "results": results}}
         if self.training is None and _has_group(job, self.resources):

@@ -1,0 +1,2 @@
+extends: cufed/rnn-distas
+model: {encoder: cnn, attention: att}

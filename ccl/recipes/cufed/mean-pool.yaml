@@ -1,0 +1,3 @@
+# The control: no attention.
+extends: cufed/rnn-distas
+model: {encoder: cnn, attention: mean}

@@ -1,0 +1,2 @@
+extends: pec/rnn-distas
+model: {encoder: cnn, attention: att}

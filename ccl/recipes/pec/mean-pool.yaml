@@ -1,0 +1,3 @@
+# The control: no attention.
+extends: pec/rnn-distas
+model: {encoder: cnn, attention: mean}
