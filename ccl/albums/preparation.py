@@ -84,7 +84,7 @@ def new_model(
         )
         if not facts["above_delta"]:
             say("Warning: so L_sim only repels. Lower --loss.delta, or pass --loss.delta_quantile 0.9995.")
-    if config.mu_as and photos.scored.any():
+    if supervised := bool(config.mu_as and photos.scored.any()):
         span = float(np.ptp(photos.scores[photos.scored].numpy()))
         if config.loss.sharpness * span > STEEPEST:
             say(
@@ -92,5 +92,5 @@ def new_model(
             )
     if not splits.val:
         say("Warning: there are no validation albums, so the last epoch is kept.")
-    model = AlbumModel(network, config, events, collection.backbone)
+    model = AlbumModel(network, config, events, collection.backbone, supervised=supervised)
     return model, AlbumStep(network, photos, config, delta, world), facts

@@ -43,6 +43,8 @@ def rank(
     collection.albums = [replace(listed, photos=[photo for photo in listed.photos if photo not in bad])]
     [loaded] = with_features(collection, settings, world).albums
     trained.network.to(world.device)
+    if not trained.supervised:
+        say("Warning: this model learnt from no importance scores, so its order may not be a person's.")
     results = describe_album(trained, loaded)
     results["problems"] = [{"file": photo, "reason": reason} for photo, reason in bad.items()]
     if out is None:
@@ -75,5 +77,5 @@ def describe_album(model: AlbumModel, album: Album) -> dict[str, Any]:
         "score": chances[0][1],
         "order": album.order,
     }
-    results |= {"head": model.head} if model.has_heads else {}
+    results |= {"supervised": model.supervised} | ({"head": model.head} if model.has_heads else {})
     return results | {"probabilities": dict(chances), "photos": photos}

@@ -28,6 +28,7 @@ class AlbumModel:
     events: list[str]
     backbone: str | None  # what made its features, where that is known
     head: Head = "predicted"
+    supervised: bool = False  # whether human scores taught its attention
 
     @property
     def ranks_photos(self) -> bool:
@@ -40,7 +41,12 @@ class AlbumModel:
 
     def save(self, path: Path) -> None:
         header = {"config": self.config.model_dump(), "events": self.events, "backbone": self.backbone}
-        save_tensors(path, FORMAT, self.network.state_dict(), header | {"head": self.head})
+        save_tensors(
+            path,
+            FORMAT,
+            self.network.state_dict(),
+            header | {"head": self.head, "supervised": self.supervised},
+        )
 
     def feature_settings(self, collection: Collection) -> FeatureConfig:
         """How to give the albums the features that this model knows. Others are refused."""
@@ -92,7 +98,9 @@ def load_album_model(path: str | Path, overrides: Mapping[str, Any] | None = Non
     with torch.device("meta"):
         network = AlbumNetwork(config.model, len(tensors["mean"]), len(header["events"]))
     network.load_state_dict(tensors, assign=True)
-    model = AlbumModel(network, config, header["events"], header["backbone"], header["head"])
+    model = AlbumModel(
+        network, config, header["events"], header["backbone"], header["head"], header["supervised"]
+    )
     return model if config.eval.head == "auto" else replace(model, head=config.eval.head)
 
 

@@ -69,8 +69,10 @@ def tables(
         page = render("album_tables.html", title=out.resolve().name, results=results, tables=shown)
         world.on_first(lambda: write_text(out / "report.html", page))
     publish(results, out, hidden=("models", "labelled_pairs", "event_pairs"))
+    screen = console()
+    screen.width = max(screen.width, 110)  # Table 1 has six columns
     for title, header, cells in shown:
-        console().print(
+        screen.print(
             title, text_table(header, cells) if cells else "  This needs importance scores, and its models."
         )
     return results

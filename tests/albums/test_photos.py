@@ -118,6 +118,7 @@ def test_rank_lists_an_unreadable_photo_and_orders_the_rest(chain, command, tmp_
     results, page = outcome.results, (tmp_path / "out/report.html").read_text()
     assert outcome.status == 1 and [row["file"] for row in results["problems"]] == ["bad.jpg"]
     assert {row["file"] for row in results["photos"]} == {"0.jpg", "1.jpg", "2.jpg", f"{ODD}.jpg"}
+    assert results["supervised"] and "Warning" not in outcome.stderr
     shares = [row["importance"] for row in results["photos"]]
     assert shares == sorted(shares, reverse=True) and results["event"] == max(
         results["probabilities"], key=results["probabilities"].get

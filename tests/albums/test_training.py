@@ -122,6 +122,8 @@ def test_without_scores_the_table_starts_as_noise_and_no_ranking_is_scored(unsco
         and outcome.results["head"] == "predicted"
     )
     assert "L_sim only repels" in outcome.stderr
+    ranked = command("albums", "rank", "--model", tmp_path / "run", unscored / "features/beach/0.npy")
+    assert ranked.status == 0 and "learnt from no importance scores" in ranked.stderr
     similarity = [row["similarity"] for row in rows(tmp_path / "run/metrics.jsonl")]
     assert similarity[-1] < similarity[0]
     quantile = command("albums", "train", *flags(unscored, tmp_path / "other", {"loss.delta_quantile": 0.99}))
