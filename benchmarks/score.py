@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks import contour_baseline
 
-SIZES, STEPS = (200, 2000), (0.001, 0.01)
+SIZES, STEPS = (200, 5794), (0.001, 0.01)  # the second size is that of CUB's test split
 BOX = (60, 50, 170, 180)
 LOOP_LIMIT = 200_000  # contour searches; past this the loop's time is extrapolated from the smaller set
 

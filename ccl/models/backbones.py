@@ -10,7 +10,7 @@ from torch import nn
 from ccl.config import ModelConfig
 from ccl.errors import UserError
 from ccl.models.non_local import NonLocal
-from ccl.models.timm_models import TimmFeatures, create_timm, require_card
+from ccl.models.timm_models import TimmFeatures, create_timm
 from ccl.models.winograd import Conv3x3
 
 Layers = list[tuple[str, nn.Module]]
@@ -132,7 +132,6 @@ def _dilate(layers: Iterable[nn.Module]) -> None:
 
 
 def _timm(config: ModelConfig) -> Backbone:
-    require_card(config.backbone, "--model.backbone")
     model = create_timm(config.backbone, config.image_size, config.stride, None, num_classes=0)
     backbone = timm_backbone(model, config.image_size)
     if config.non_local:

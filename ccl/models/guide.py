@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ccl.models.backbones import timm_backbone
 from ccl.models.network import CounterfactualCAM, as_floats
-from ccl.models.timm_models import create_timm, hub_weights
+from ccl.models.timm_models import create_pretrained
 
 OWN = "self"
 SIDE = 336  # of the guide's input: a multiple of the usual patch sizes, 8, 14 and 16
@@ -42,5 +42,5 @@ def guide_features(name: str, images: Tensor, precision: torch.dtype) -> Tensor:
 @functools.lru_cache(maxsize=1)
 def load_guide(name: str, device: torch.device) -> CounterfactualCAM:
     with torch.random.fork_rng(devices=[]):
-        model = create_timm(name, SIDE, None, hub_weights(name, "--eval.guide"), num_classes=0)
+        model = create_pretrained(name, "--eval.guide", SIDE, num_classes=0)
         return CounterfactualCAM(timm_backbone(model, SIDE), 1).to(device).eval().requires_grad_(False)

@@ -11,7 +11,7 @@ from ccl.errors import UserError
 from ccl.models.backbones import timm_backbone
 from ccl.models.network import CounterfactualCAM
 from ccl.models.saved import TrainedModel, load_saved, threshold_for
-from ccl.models.timm_models import create_timm, find_card, hub_weights
+from ccl.models.timm_models import create_pretrained, find_card
 from ccl.recipes import load_settings
 
 
@@ -35,7 +35,7 @@ def _from_timm(name: str, overrides: Mapping[str, Any]) -> TrainedModel:
     }
     config = load_settings(settings | {"eval.combination": "plain"} | dict(overrides))
     size = config.model.image_size
-    classifier = create_timm(name, size, config.model.stride, hub_weights(name, "--model"))
+    classifier = create_pretrained(name, "--model", size, config.model.stride)
     head = classifier.eval().get_classifier()
     if not _is_linear_on_the_mean(classifier, head, size):
         raise UserError(

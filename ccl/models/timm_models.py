@@ -1,5 +1,6 @@
 """Any timm network as a map of features, convolutional or transformer."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from ccl.errors import UserError
 from ccl.models.hub import fetch
+from ccl.tensor_files import read_safetensors
 
 
 class TimmFeatures(nn.Module):
@@ -58,17 +60,25 @@ def hub_weights(name: str, flag: str) -> Path:
     return fetch(repository)
 
 
-def create_timm(name: str, size: int, stride: int | None, weights: Path | None, **options: Any) -> Any:
+def create_pretrained(name: str, flag: str, size: int, stride: int | None = None, **options: Any) -> Any:
+    return create_timm(name, size, stride, read_safetensors(hub_weights(name, flag))[0], **options)
+
+
+def create_timm(
+    name: str, size: int, stride: int | None, weights: dict[str, Tensor] | None, **options: Any
+) -> Any:
     """For square inputs of `size` pixels. timm fits the position embedding in `weights` to that size."""
     import timm
 
-    if find_card(name).fixed_input_size:
+    logging.getLogger("timm").setLevel(logging.ERROR)
+    if require_card(name, "--model.backbone").fixed_input_size:
         options["img_size"] = size
     if stride:
         options["output_stride"] = stride
-    overlay = {"file": str(weights), "custom_load": False} if weights else None
+    if weights:
+        options |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": weights}}
     try:
-        return timm.create_model(name, pretrained=bool(weights), pretrained_cfg_overlay=overlay, **options)
+        return timm.create_model(name, **options)
     except (TypeError, AssertionError) as error:
         flag = f"--model.stride {stride}" if stride else f"--model.image_size {size}"
         raise UserError(f"{name} cannot be built with {flag}") from error

@@ -33,15 +33,11 @@ def load_initial_weights(network: CounterfactualCAM, config: ModelConfig, classe
     """An earlier run gives every layer that it has; its classifier only if the classes are the same."""
     if config.weights:
         source = Path(config.weights).expanduser()
-        found = _read(source, "backbone." if config.backbone in BACKBONES else "backbone.model.", classes)
-    elif not config.pretrained:
-        return
-    elif config.backbone in BACKBONES:
-        found = _read(source := fetch_backbone(config.backbone), "backbone.", classes)
-    else:
+    elif config.pretrained:
         source = fetch_backbone(config.backbone)
-        pretrained = create_timm(config.backbone, config.image_size, config.stride, source, num_classes=0)
-        found = pretrained.state_dict(prefix="backbone.model.")
+    else:
+        return
+    found = _read(source, config, classes)
     own = network.state_dict()
     fitting = {name: found[name] for name in own if name in found and found[name].shape == own[name].shape}
     for name in own:
@@ -59,19 +55,32 @@ def fetch_backbone(backbone: str) -> Path:
     return hub_weights(backbone, "--model.backbone")
 
 
-def _read(source: Path, prefix: str, classes: list[str]) -> dict[str, Tensor]:
-    """By the network's names. `prefix` goes before those of a bare state dict."""
+def _read(source: Path, config: ModelConfig, classes: list[str]) -> dict[str, Tensor]:
+    """By the network's names."""
     if not source.exists():
         raise UserError(f"--model.weights: {source} does not exist")
     if source.suffix in (".pt", ".pth", ".bin"):
         try:
-            return {prefix + k: v for k, v in torch.load(source, "cpu", weights_only=True).items()}
+            return _as_backbone(dict(torch.load(source, "cpu", weights_only=True).items()), config)
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError) as error:
             raise UserError(f"--model.weights: {source} is not a plain state dict of tensors") from error
     if source.is_file():
         tensors, metadata = read_safetensors(source)
         if metadata.get("format") != FORMAT:
-            return {prefix + name: tensor for name, tensor in tensors.items()}
+            return _as_backbone(tensors, config)
     earlier = load_saved(source, "--model.weights")
     tensors = earlier.network.state_dict()
     return {k: v for k, v in tensors.items() if earlier.classes == classes or not k.startswith("classifier.")}
+
+
+def _as_backbone(tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    if config.backbone in BACKBONES:
+        return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
+    try:
+        model = create_timm(config.backbone, config.image_size, config.stride, tensors, num_classes=0)
+    except RuntimeError:  # other names or shapes, which the caller reports
+        return {}
+    # timm leaves a layer at random where the file lacks it.
+    return {
+        f"backbone.model.{name}": tensor for name, tensor in model.state_dict().items() if name in tensors
+    }

@@ -53,7 +53,7 @@ class StoredFeatures:
             progress("Computing features", count) as advance,
         ):
             for images, batch_labels in batches:
-                file.write(self.step.frozen_part(images).contiguous().cpu().numpy())
+                file.write(self.step.frozen_part(images).cpu().numpy().tobytes())
                 labels += batch_labels.tolist()  # another image may stand in for an unreadable one
                 advance(len(images) * world.size)
         self.labels = world.gather(np.array(labels))

@@ -48,6 +48,16 @@ def test_a_local_torchvision_state_dict_loads(tmp_path, suffix):
         ccl.create_model("resnet18", num_classes=2, weights=str(file))
 
 
+def test_a_local_timm_state_dict_is_fitted_to_the_image_size(tmp_path):
+    state, file = timm.create_model("test_vit").state_dict(), tmp_path / "vit.safetensors"
+    save_file(state, file)
+    loaded = ccl.create_model("test_vit", num_classes=2, weights=str(file), image_size=64).backbone.model
+    assert torch.equal(loaded.blocks[0].attn.qkv.weight, state["blocks.0.attn.qkv.weight"])
+    assert loaded.pos_embed.shape[1] == 17 != state["pos_embed"].shape[1]
+    with pytest.raises(UserError, match="does not fit test_resnet"):
+        ccl.create_model("test_resnet", num_classes=2, weights=str(file))
+
+
 def test_a_pickle_of_objects_is_refused(tmp_path):
     torch.save(torch.nn.Linear(2, 2), tmp_path / "whole.pt")
     with pytest.raises(UserError, match="not a plain state dict"):
