@@ -34,6 +34,8 @@ def prepare_validation(
         raise UserError(f"--objective mean_precision: {cause}; pass --objective accuracy")
     if objective == "accuracy" and config.eval.select == "auto":
         config = override(config, {"eval.select": "accuracy"})
+    if config.mu_as and "model.attention" not in space:  # so that the results give a number
+        config = override(config, {"loss.mu_as": config.mu_as})
     if "loss.delta" in space and config.loss.delta_quantile is not None:
         say(f"loss.delta_quantile {config.loss.delta_quantile} is set aside: δ is searched.")
         config = override(config, {"loss.delta_quantile": None})
