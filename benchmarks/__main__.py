@@ -11,8 +11,8 @@ import torch
 
 # What each needs beyond PyTorch. `cpu` marks those that have no GPU in them.
 NEEDS = {
-    "pairing": (), "decouple": (), "boxes": (), "table_viii": ("deepspeed",), "loaders": (), "commands": (),
-    "training": ("deepspeed",), "scaling": ("deepspeed",),
+    "pairing": (), "decouple": (), "similarity": (), "boxes": (), "loaders": (), "commands": (),
+    "table_viii": ("deepspeed",), "training": ("deepspeed",), "scaling": ("deepspeed",),
     "score": ("cpu",), "index": ("cpu",), "tune": ("cpu", "deepspeed", "ray"),
 }  # fmt: skip
 

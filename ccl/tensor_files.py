@@ -31,6 +31,8 @@ def save_tensors(path: Path, kind: str, tensors: dict[str, Tensor], header: dict
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, metadata = read_safetensors(path)
+    if (kind, metadata.get("format")) == ("ccl model", "ccl album model"):
+        raise UserError(f"{path} is an album model: use it with `ccl albums`")
     if metadata.get("format") != kind:
         raise DamagedFileError(f"{path} is not a {kind} file")
     version = metadata.get("format_version", "")

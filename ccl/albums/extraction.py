@@ -19,7 +19,7 @@ from ccl.albums.records import Album
 from ccl.config import LoaderConfig
 from ccl.console import progress
 from ccl.data.images import BadImageError, digest, opened, read_bytes
-from ccl.data.index import Split, _pack, cache_folder
+from ccl.data.index import Split, cache_folder, pack
 from ccl.data.loader import load_batches
 from ccl.data.sampler import Plan, fixed_plan
 from ccl.data.samples import Listing, Sample, file_state
@@ -137,7 +137,7 @@ def _verified(albums: list[Album]) -> tuple[Listing, Split]:
     files = (album.source.resolve() / photo for album in albums for photo in album.photos)
     listing.splits["album"] = [Sample(str(number), str(file), 0) for number, file in enumerate(files)]
     with progress("Checking photos", len(listing.splits["album"])) as advance:
-        return listing, Split("album", listing.root, *_pack(listing, "album", {}, advance))
+        return listing, Split("album", listing.root, *pack(listing, "album", {}, advance))
 
 
 def _checked(albums: list[Album]) -> Split:

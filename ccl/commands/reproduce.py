@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -20,7 +19,7 @@ from ccl.data.index import load_index
 from ccl.files import make_result_folder, read_text, write_json
 from ccl.paper_tables import TABLES, Variant
 from ccl.recipes import load_recipe, override
-from ccl.results import FORMAT_VERSION, METRICS, RESULTS
+from ccl.results import FORMAT_VERSION, METRICS, RESULTS, spread
 from ccl.training.job import train
 from ccl.world import join_world
 
@@ -94,13 +93,8 @@ def _summary(row: Results, runs: list[Results]) -> Results:
     summary = {"recipe": row["recipe"], "variant": row["variant"].name, "runs": [run["run"] for run in runs]}
     for protocol in get_args(Protocol):
         present = [key for key in METRICS if key in runs[0][protocol]]
-        summary[protocol] = {key: _spread([run[protocol][key] for run in runs]) for key in present}
+        summary[protocol] = {key: spread([run[protocol][key] for run in runs]) for key in present}
     return summary | {"paper": row["paper"]}
-
-
-def _spread(values: list[float]) -> Results:
-    deviation = {"sd": statistics.stdev(values)} if len(values) > 1 else {}
-    return {"mean": statistics.mean(values)} | deviation | {"values": values}
 
 
 def _show(results: Results, metrics: list[str]) -> None:

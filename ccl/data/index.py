@@ -160,7 +160,7 @@ def _build(root: Path) -> dict[str, np.ndarray]:
     names = []
     with progress("Checking images", sum(map(len, listing.splits.values()))) as advance:
         for name in ("train", "val", "test"):
-            columns, records = _pack(listing, name, seen, advance)
+            columns, records = pack(listing, name, seen, advance)
             if len(columns):
                 names.append(name)
                 arrays |= {f"{name}.columns": columns, f"{name}.records": records}
@@ -177,7 +177,7 @@ def _build(root: Path) -> dict[str, np.ndarray]:
     }
 
 
-def _pack(
+def pack(
     listing: Listing, split: str, seen: dict[str, tuple[str, str]], advance: Callable
 ) -> tuple[np.ndarray, np.ndarray]:
     columns, records, count = np.zeros(len(listing.splits.setdefault(split, [])), COLUMNS), bytearray(), 0

@@ -11,7 +11,7 @@ from ccl.albums.scoring import Scored
 from ccl.data.images import BadImageError, opened, read_bytes, upright
 from ccl.files import json_lines, write_text
 from ccl.recipes import flatten
-from ccl.report.page import Rows, _jpeg_url, _series, _url, render
+from ccl.report.page import Rows, data_url, jpeg_url, render, series
 from ccl.report.plots import line_chart
 from ccl.results import METRICS, metric_rows
 
@@ -44,7 +44,7 @@ def write_evaluation(
     charts = []
     if steps:
         charts.append(
-            line_chart(_series(steps, "step", {term: term for term in LOSS_TERMS}), "step", "loss", log=True)
+            line_chart(series(steps, "step", {term: term for term in LOSS_TERMS}), "step", "loss", log=True)
         )
     if epochs:
         names = (
@@ -52,7 +52,7 @@ def write_evaluation(
             if BY_HEAD.keys() <= epochs[0].keys()
             else VALIDATION
         )
-        lines = _series(epochs, "epoch", names)
+        lines = series(epochs, "epoch", names)
         charts.append(
             line_chart(lines, "epoch", "on validation albums, %", results["best_epoch"], mark_label="kept")
         )
@@ -61,7 +61,7 @@ def write_evaluation(
         title=out.resolve().name,
         results=results,
         metrics=metric_rows(results),
-        charts=[_url("image/svg+xml", chart) for chart in charts],
+        charts=[data_url("image/svg+xml", chart) for chart in charts],
         answers=sorted(answers.items()),
         runs=len(passes),
         settings=flatten(passes[0].model.config.model_dump()) if len(passes) == 1 else {},
@@ -96,5 +96,5 @@ def _picture(album: Album, photo: str, side: int) -> str | None:
         image.draft(None, (side, side))
         picture = upright(image)
         picture.thumbnail((side, side))
-        return _jpeg_url(picture)
+        return jpeg_url(picture)
     return None

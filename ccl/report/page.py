@@ -41,7 +41,7 @@ def write_report(
     cases = [(case.row, _panels(case, evaluation)) for case in reversed(evaluation.cases)]
     with atomic(out / "examples.png") as partial:
         overlays.sheet(list(zip(*(panels[:2] for _, panels in cases), strict=True))).save(partial, "PNG")
-    figures = [(row, _jpeg_url(overlays.sheet([panels]))) for row, panels in cases]
+    figures = [(row, jpeg_url(overlays.sheet([panels]))) for row, panels in cases]
     middle = (len(figures) + 1) // 2
     tally = evaluation.tally
     per_class = [key for key in ("top1_cls", "top1_loc", "gt_known") if key in tally.tried]
@@ -50,7 +50,7 @@ def write_report(
         title=out.resolve().name,
         results=results,
         tables=[(part, metric_rows(part)) for part in (results, results.get("crop")) if part],
-        charts=[_url("image/svg+xml", chart) for chart in _charts(tally, steps, epochs)],
+        charts=[data_url("image/svg+xml", chart) for chart in _charts(tally, steps, epochs)],
         galleries={"Best cases": figures[:middle], "Worst cases": figures[middle:][::-1]},
         split_maps=model.network.extractor is not None,
         names=names,
@@ -86,11 +86,11 @@ def _charts(tally: Tally, steps: Rows, epochs: Rows) -> list[bytes]:
     charts = []
     if steps:
         charts.append(
-            line_chart(_series(steps, "step", {term: term for term in LOSS_TERMS}), "step", "loss", log=True)
+            line_chart(series(steps, "step", {term: term for term in LOSS_TERMS}), "step", "loss", log=True)
         )
     if epochs:
         shown = {key: METRICS[key] for key in ("top1_cls", "max_box_acc", "max_box_acc_v2", "pxap")}
-        charts.append(line_chart(_series(epochs, "epoch", shown), "epoch", "on validation images, %"))
+        charts.append(line_chart(series(epochs, "epoch", shown), "epoch", "on validation images, %"))
     curves = {}
     if tally.with_boxes:
         curves = {f"any contour, IoU {iou / 100}": tally.curve(iou, any_contour=True) for iou in OVERLAPS}
@@ -103,7 +103,7 @@ def _charts(tally: Tally, steps: Rows, epochs: Rows) -> list[bytes]:
     return charts
 
 
-def _series(rows: Rows, x: str, names: dict[str, str]) -> dict[str, tuple[list, list]]:
+def series(rows: Rows, x: str, names: dict[str, str]) -> dict[str, tuple[list, list]]:
     present = {key: name for key, name in names.items() if all(key in row for row in rows)}
     return {name: ([row[x] for row in rows], [row[key] for row in rows]) for key, name in present.items()}
 
@@ -113,11 +113,11 @@ def _share(tally: Tally, metric: str, name: str) -> str:
     return f"{100 * tally.right[metric][name] / tried:.1f}" if tried else ""
 
 
-def _jpeg_url(image: Image.Image) -> str:
+def jpeg_url(image: Image.Image) -> str:
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=88)
-    return _url("image/jpeg", encoded.getvalue())
+    return data_url("image/jpeg", encoded.getvalue())
 
 
-def _url(kind: str, content: bytes) -> str:
+def data_url(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"

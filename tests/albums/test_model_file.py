@@ -31,6 +31,10 @@ def test_using_a_model_needs_no_training_library(tmp_path):
     assert subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True).returncode == 0
 
 
+def test_an_image_command_sends_an_album_model_to_the_albums(command, tmp_path):
+    assert command("export", "--model", VERSION_1, "--out", tmp_path / "a.onnx").refused("`ccl albums`")
+
+
 def test_a_damaged_model_and_features_of_another_width(command, tmp_path):
     file = write(tmp_path / "album.npy", FEATURES.T)
     assert command("albums", "rank", "--model", VERSION_1, file).refused("has 5 features", "takes 4")

@@ -41,7 +41,9 @@ Space = dict[str, list[Any] | Range]
 
 
 def needs_training(setting: str) -> bool:
-    return not setting.startswith(("adapt.", "eval.combination", "eval.map_source"))
+    return not setting.startswith(
+        ("adapt.", "eval.combination", "eval.map_source", "eval.guide", "eval.flip")
+    )
 
 
 def read_space(config: AnyConfig, file: Path | None, flags: Mapping[str, str], adapt: str | None) -> Space:
