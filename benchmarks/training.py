@@ -7,6 +7,7 @@ On a GPU several contenders start and compile side by side, so `start_up_s` is a
 """
 
 import copy
+import socket
 import sys
 import tempfile
 import time
@@ -25,7 +26,6 @@ from ccl.config import LossConfig
 from ccl.data.index import load_index
 from ccl.objectives import pooled, training_loss
 from ccl.recipes import load_recipe
-from tests.support import free_port
 
 ON_GPU = DEVICE.type == "cuda"
 RECIPES = ["cub/vgg16", "cub/resnet50", "ilsvrc/resnet50", "ilsvrc/inception_v3"]
@@ -47,7 +47,8 @@ def check_same_loss() -> None:
 
 
 def launcher(ranks: int) -> list[Any]:
-    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master_addr", "127.0.0.1", "--master_port", probe.getsockname()[1]]
     script = Path(ccl.__file__).with_name("train.py")
     return [sys.executable, "-m", "deepspeed.launcher.runner", "--num_accelerators", ranks, *address, script]
 

@@ -13,6 +13,8 @@ Protocol = Literal["whole", "crop"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 
+DEFAULT_THRESHOLD = 0.2  # the original CAM's, for data with nothing to validate on
+
 # The settings that shape a heatmap. A threshold chosen under some does not carry over to others.
 HEATMAP = (
     "eval.combination", "eval.map_source", "eval.guide", "eval.flip", "eval.threshold",
@@ -121,7 +123,7 @@ class TrainConfig(EngineConfig):
     compile: Literal["auto", "always", "never"] = "auto"
     """torch.compile the step; auto does on a GPU, for runs of 500,000 images or more, unless BatchNorm is sync."""
     cuda_graph: bool = True
-    """Replay the step as a CUDA graph, on one GPU with ZeRO 0, no accumulation and no fp16."""
+    """Replay the step as a CUDA graph, on one GPU with ZeRO 0, Triton's losses, no accumulation and no fp16."""
 
 
 class LoaderConfig(Section):

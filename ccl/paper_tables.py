@@ -21,6 +21,7 @@ class Table(NamedTuple):
 
 _NO_EXTRACTOR = {"model.counterfactual": False, "eval.map_source": "backbone"}
 _NO_BLOCKS, _PLAIN = {"model.non_local": False}, {"eval.combination": "plain", "eval.map_source": "backbone"}
+_VALIDATED = {"eval.threshold": None, "eval.holdout": 0.1}  # the paper gives no thresholds for plain CAM
 _CCL = Variant("CCL")
 _ACCURACIES = ("top1_cls", "top1_loc", "gt_known")
 
@@ -58,7 +59,10 @@ TABLES = {
     ),
     "VII": Table(
         (*_ACCURACIES, "max_box_acc_v2"),
-        (Variant("CAM", _NO_BLOCKS | _NO_EXTRACTOR, _PLAIN), Variant("CAM + CCL", _NO_BLOCKS, _PLAIN)),
+        (
+            Variant("CAM", _NO_BLOCKS | _VALIDATED | _NO_EXTRACTOR, _PLAIN),
+            Variant("CAM + CCL", _NO_BLOCKS | _VALIDATED, _PLAIN),
+        ),
         {
             "cub/vgg16": [(76.3, 56.7, 71.3, 43.3), (79.7, 68.4, 84.0, 58.1)],
             "cub/inception_v3": [(77.6, 59.1, 74.9, 48.7), (81.5, 66.6, 81.2, 52.3)],

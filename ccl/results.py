@@ -16,7 +16,6 @@ from ccl.files import write_json
 RESULTS = "results.json"
 PER_IMAGE = "per_image.jsonl"
 FORMAT_VERSION = 1
-DEFAULT_THRESHOLD = 0.2  # the original CAM's, for data with nothing to validate on
 MOST_ROWS = 30  # of a list in the terminal
 
 METRICS = {

@@ -16,11 +16,13 @@ from ccl.config import Config, Protocol
 from ccl.console import console, say
 from ccl.data.images import digest
 from ccl.data.index import load_index
+from ccl.evaluation.adaptation import check_settings
 from ccl.files import make_result_folder, read_text, write_json
 from ccl.paper_tables import TABLES, Variant
-from ccl.recipes import load_recipe, override
+from ccl.recipes import flatten, load_recipe, override
 from ccl.results import FORMAT_VERSION, METRICS, RESULTS, spread
 from ccl.training.job import train
+from ccl.training.run_folder import FREE_TO_CHANGE
 from ccl.world import join_world
 
 Results = dict[str, Any]
@@ -43,6 +45,7 @@ def reproduce(
     for published in list(figures)[-1:] if base else figures:
         for variant, reported in zip(variants, figures[published], strict=True):
             config = override(load_recipe(base or published, overrides), {**variant.training, **WITH_BIAS})
+            check_settings(config, variant.adapt)
             paper = {"recipe": published} | dict(zip(metrics, reported, strict=True))
             rows.append({"recipe": base or published, "variant": variant, "config": config, "paper": paper})
     make_result_folder(out, data)
@@ -53,7 +56,7 @@ def reproduce(
         for row, done in zip(rows, runs, strict=True):
             say(f"Table {table}: {row['recipe']}, {row['variant'].name}, seed {seed + 1} of {seeds}")
             config = override(row["config"], {"seed": row["config"].seed + seed})
-            folder = out / f"{config.model.backbone}-{_short_digest(config.model_dump(), images)}"
+            folder = out / f"{config.model.backbone}-{_short_digest(_what_matters(config), images)}"
             done.append(_run(config, row["variant"], data, folder))
 
     results = {"table": table, "seeds": seeds, "rows": list(map(_summary, rows, runs))}
@@ -83,6 +86,11 @@ def _once(out: Path, work: Callable[[], Results]) -> Results:
         earlier = world.on_first(lambda: (out / RESULTS).exists() and json.loads(read_text(out / RESULTS)))
     with contextlib.redirect_stdout(io.StringIO()):
         return earlier or work()
+
+
+def _what_matters(config: Config) -> dict[str, Any]:
+    settings = flatten(config.model_dump())
+    return {key: settings[key] for key in settings if key not in FREE_TO_CHANGE or key == "train.max_steps"}
 
 
 def _short_digest(*values: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ccl.config import DEFAULT_THRESHOLD
 from ccl.console import progress, say
 from ccl.data.layouts import wsol
 from ccl.data.samples import Listing, Sample
@@ -15,7 +16,7 @@ from ccl.evaluation.scoremaps import load_scoremap
 from ccl.evaluation.scoring import FRAME, OVERLAPS, Rules, score_batch
 from ccl.evaluation.tally import Tally
 from ccl.files import json_lines, make_result_folder
-from ccl.results import DEFAULT_THRESHOLD, PER_IMAGE, publish
+from ccl.results import PER_IMAGE, publish
 from ccl.world import local_device
 
 BATCH = 64

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from ccl.config import Config
 from ccl.data.index import Split
 from ccl.data.loader import load_batches
 from ccl.data.sampler import fixed_plan, shuffled
 from ccl.errors import UserError
 from ccl.evaluation.inference import Load, Predicted
 from ccl.models.heatmaps import predict
-from ccl.models.network import CounterfactualCAM
+from ccl.models.network import CounterfactualCAM, build_network
 from ccl.models.saved import TrainedModel
 from ccl.objectives import adaptation_loss, pooled, tent_loss
 from ccl.world import World
@@ -26,13 +27,19 @@ Method = Literal["ccl", "tent"]
 
 def check_adaptation(model: TrainedModel, method: Method, world: World) -> None:
     if method == "ccl" and model.network.extractor is None:
-        raise UserError(
-            "--adapt ccl needs a model with a foreground extractor: use --adapt tent for this one"
-        )
+        raise UserError("--adapt ccl needs a model with a foreground extractor: pass --adapt tent or none")
     if method == "tent" and not model.network.batch_norms():
-        raise UserError("--adapt tent adapts BatchNorm, and this model has none")
+        raise UserError("--adapt tent adapts BatchNorm, and this model has none: pass --adapt ccl or none")
     if model.config.adapt.batch_size % world.size:
         raise UserError(f"{world.size} ranks cannot share --adapt.batch_size {model.config.adapt.batch_size}")
+
+
+def check_settings(config: Config, method: Method | None) -> None:
+    """Whether a model that is yet to be trained with these settings could be evaluated so."""
+    model = TrainedModel(build_network(config.model, 2), config, [])
+    model.prepare_heatmaps(torch.device("cpu"))
+    if method:
+        check_adaptation(model, method, World(torch.device("cpu")))
 
 
 def adapt(

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 SHARPNESS, OFFSET = 3.0, 1.0
+TURNS = 2
 
 
 class Gate(nn.Module):
@@ -29,13 +30,19 @@ class Gate(nn.Module):
         return (features.permute(0, 2, 3, 1) * self.direction).sum(3) + self.bias
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
-        """Take the direction in which the places of one image differ most, over `features` [N, d, h, w].
+        """Find the direction in `features` [N, d, h, w], of images with these `labels`.
 
-        With each image's own mean removed, the differences between classes and between scenes cannot win.
+        It starts as what sets the inner places apart from the border, and is then turned twice towards the directions
+        in which the places of one image differ most. For one kind of object that gives the first principal component.
+        Among mixed kinds no single component is the object's, and the start picks the blend that is.
         """
         places = features.flatten(2).mT
-        within = (places - places.mean(1, keepdim=True)).flatten(0, 1)
-        self.direction.copy_(torch.linalg.eigh((within.T @ within).double()).eigenvectors[:, -1])
+        within = places - places.mean(1, keepdim=True)
+        covariance = within.flatten(0, 1).T @ within.flatten(0, 1)
+        direction = _inner_minus_mean(features)
+        for _ in range(TURNS):
+            direction = F.normalize(covariance @ direction, dim=0)
+        self.direction.copy_(direction)
         self.bias.zero_()
         raw = self.scores(features)
         spread = raw.std().clamp(min=1e-12)
@@ -49,7 +56,7 @@ def object_side(scores: Tensor, places: Tensor, labels: Tensor) -> int:
 
     The object is the side that keeps off the border, that covers less, and that says more about the class.
     """
-    border = scores[:, 1:-1, 1:-1].mean() - scores.mean()
+    border = _inner_minus_mean(scores[:, None])[0]
     smaller = (scores**3).mean()
     weights = torch.sigmoid(SHARPNESS * scores.flatten(1))[:, None]
     high, low = (
@@ -57,6 +64,12 @@ def object_side(scores: Tensor, places: Tensor, labels: Tensor) -> int:
     )
     votes = torch.stack([border, smaller, high - low]).nan_to_num().sign() @ scores.new_tensor([1.5, 1, 1])
     return 1 if votes >= 0 else -1
+
+
+def _inner_minus_mean(maps: Tensor) -> Tensor:
+    """Of [N, d, h, w], for each d. In a map too small to have a border, the first place stands in for the inside."""
+    inner = maps[:, :, 1:-1, 1:-1] if min(maps.shape[2:]) > 2 else maps[:, :, :1, :1]
+    return inner.mean((0, 2, 3)) - maps.mean((0, 2, 3))
 
 
 def _class_contrast(vectors: Tensor, labels: Tensor) -> Tensor:

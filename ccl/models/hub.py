@@ -18,5 +18,5 @@ def fetch(repository: str) -> Path:
     except Exception as error:  # its errors and its HTTP library's share no base class
         raise UserError(
             f"cannot download the weights {repository} ({type(error).__name__}): run `ccl fetch` on a machine "
-            "with a network and share its HF_HOME, or give a file with --model.weights"
+            "with a network and share its HF_HOME; for training, --model.weights also takes a file"
         ) from error

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ccl.config import HEATMAP, Config
+from ccl.config import DEFAULT_THRESHOLD, HEATMAP, Config
+from ccl.console import say
 from ccl.errors import UserError
 from ccl.models.backbones import Normalisation
 from ccl.models.guide import OWN, load_guide
 from ccl.models.network import CounterfactualCAM, autocast_type, build_network
 from ccl.models.timm_models import TimmFeatures
 from ccl.recipes import flatten, load_settings, override
-from ccl.results import DEFAULT_THRESHOLD
 from ccl.tensor_files import load_tensors, save_tensors
 
 FORMAT = "ccl model"
 FILE_NAME = "model.safetensors"
-HALF_WAY = 0.5  # for maps with two levels, object and background, in place of a peak
+GUIDED_THRESHOLD, GATE_THRESHOLD = 0.5, 0.55  # their maps have two levels, object and background, and no peak
 
 
 class Threshold(NamedTuple):
@@ -76,7 +76,9 @@ def threshold_for(config: Config) -> Threshold:
     """Before any validation."""
     if config.eval.threshold is not None:
         return Threshold(config.eval.threshold, "setting")
-    return Threshold(HALF_WAY) if config.eval.guide or config.eval.map_source == "gate" else Threshold()
+    if config.eval.guide:
+        return Threshold(GUIDED_THRESHOLD)
+    return Threshold(GATE_THRESHOLD if config.eval.map_source == "gate" else DEFAULT_THRESHOLD)
 
 
 def load_saved(path: Path, flag: str = "--model", overrides: Mapping[str, Any] | None = None) -> TrainedModel:
@@ -96,9 +98,17 @@ def load_saved(path: Path, flag: str = "--model", overrides: Mapping[str, Any] |
     network.load_state_dict(tensors)
     if config.model != as_trained and isinstance(network.backbone, TimmFeatures):
         network.backbone.resize(config.model.image_size)
-    before, after = flatten(saved.model_dump()), flatten(config.model_dump())
-    same_heatmaps = all(before[key] == after[key] for key in HEATMAP)
-    stored = Threshold(header["threshold"], header["threshold_source"])
-    return TrainedModel(
-        network, config, header["classes"], stored if same_heatmaps else threshold_for(config)
-    )
+    threshold = Threshold(header["threshold"], header["threshold_source"])
+    if "eval.threshold" in (overrides or {}):
+        threshold = threshold_for(config)
+    elif _heatmap_settings(config) != _heatmap_settings(saved):  # the stored one is for other heatmaps
+        config = override(config, {"eval.threshold": None})
+        say(f"Other heatmaps than the model's own, so its threshold of {threshold.value:g} is not used.")
+        threshold = threshold_for(config)
+    return TrainedModel(network, config, header["classes"], threshold)
+
+
+def _heatmap_settings(config: Config) -> list[Any]:
+    settings = flatten(config.model_dump())
+    unused = "eval.combination" if config.eval.map_source == "gate" else None
+    return [settings[key] for key in HEATMAP if key != unused]

@@ -13,7 +13,7 @@ from ccl.models.backbones import is_added
 from ccl.models.hub import fetch
 from ccl.models.network import CounterfactualCAM, build_network
 from ccl.models.saved import FORMAT, load_saved
-from ccl.models.timm_models import create_timm, hub_weights
+from ccl.models.timm_models import TimmFeatures, create_timm, hub_weights
 from ccl.recipes import load_settings
 from ccl.tensor_files import read_safetensors
 
@@ -69,6 +69,11 @@ def _read(source: Path, config: ModelConfig, classes: list[str]) -> dict[str, Te
         if metadata.get("format") != FORMAT:
             return _as_backbone(tensors, config)
     earlier = load_saved(source, "--model.weights")
+    if (
+        isinstance(earlier.network.backbone, TimmFeatures)
+        and earlier.config.model.image_size != config.image_size
+    ):
+        earlier.network.backbone.resize(config.image_size)
     tensors = earlier.network.state_dict()
     return {k: v for k, v in tensors.items() if earlier.classes == classes or not k.startswith("classifier.")}
 

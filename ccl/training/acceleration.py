@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ccl.config import TrainConfig
+from ccl.config import Config
 from ccl.console import say
 from ccl.world import World
 
@@ -29,18 +29,17 @@ class Acceleration:
 
 
 def choose_acceleration(
-    config: TrainConfig, images: int, precision: torch.dtype, batch_norm: str, world: World
+    settings: Config, images: int, precision: torch.dtype, synced: bool, world: World
 ) -> Acceleration:
-    on_gpu = world.device.type == "cuda"
+    config, on_gpu = settings.train, world.device.type == "cuda"
     gains = (
-        on_gpu and images >= WORTH_COMPILING and batch_norm != "sync"
-    )  # which breaks the graph at each layer
+        on_gpu and images >= WORTH_COMPILING and not synced
+    )  # SyncBatchNorm breaks the graph at each layer
     compiled = gains if config.compile == "auto" else config.compile == "always"
     # A graph returns its gradients in fixed buffers, which accumulation and ZeRO would hold past the next replay.
-    simple = (
-        world.size == 1 and config.accumulation == 1 and config.zero_stage == 0 and precision != torch.float16
-    )
-    return Acceleration(compiled, graphed=on_gpu and config.cuda_graph and simple)
+    simple = world.size == 1 and config.accumulation == 1 and config.zero_stage == 0
+    never_waits = precision != torch.float16 and settings.loss.backend != "torch"
+    return Acceleration(compiled, graphed=on_gpu and config.cuda_graph and simple and never_waits)
 
 
 def prepare_device(device: torch.device) -> None:

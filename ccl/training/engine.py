@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ccl.config import EngineConfig
+from ccl.errors import UserError
 from ccl.training.loss_scale import LossScale
 from ccl.world import World, start_process_group
 
@@ -43,6 +44,10 @@ class Engine:
         self.trained = {
             name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad
         }
+        if not self.trained:
+            raise UserError(
+                "these settings leave nothing to train: every layer is frozen, or has a rate of 0"
+            )
         module.to(world.device)
         self.adam = torch.optim.Adam(
             [
@@ -104,7 +109,7 @@ class Engine:
                 state[f"{moment}/{name}"] = (
                     safe_get_full_optimizer_state(parameter, moment).cpu()
                     if self.stage
-                    else self.adam.state[parameter][moment]
+                    else self.adam.state.get(parameter, {}).get(moment, torch.zeros_like(parameter))
                 )
         return state
 

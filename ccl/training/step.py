@@ -35,9 +35,10 @@ class TrainingStep(nn.Module):
         self.precision = autocast_type(config.train.precision, world.device)
         banked = config.loss.bank and config.model.counterfactual
         self.bank = Bank(config.loss.bank, network.classifier.in_features) if banked else None
-        if self.batch_norm == "sync":
+        synced = self.batch_norm == "sync" and bool(network.batch_norms())
+        if synced:
             nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        self.acceleration = choose_acceleration(config.train, images, self.precision, self.batch_norm, world)
+        self.acceleration = choose_acceleration(config, images, self.precision, synced, world)
         # Between ranks the pooled vectors are exchanged, and only the network before that is sped up.
         self.fast: Callable[..., Any] = self.terms if world.size == 1 else self._vectors
         prepare_device(world.device)

@@ -24,7 +24,9 @@ def test_a_table_is_its_runs_and_another_table_reuses_them(command, scenes, tmp_
     arguments = flags(scenes, tmp_path / "tables", SHORT | {"eval.combination": "linear"})
     assert command("reproduce", "--table", "vii", "--seeds", 1, *arguments).status == 0
     first = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tables/*/**/results.json")}
-    cam, with_ccl = command("reproduce", "--table", "VII", "--seeds", 2, *arguments).results["rows"]
+    cam, with_ccl = command(
+        "reproduce", "--table", "VII", "--seeds", 2, *arguments, "--train.log_every", 2
+    ).results["rows"]
     assert len(first) == 6 and all(path.stat().st_mtime_ns == time for path, time in first.items())
 
     by_hand = train(scenes, tmp_path / "by hand", SHORT | {"seed": 1, "model.counterfactual": False})

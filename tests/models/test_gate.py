@@ -7,7 +7,7 @@ from ccl.models.guide import redraw
 SIDE, WIDTH = 12, 24
 
 
-def scenes_of_features(seed, place, classes=4, count=48):
+def scenes_of_features(seed, place, classes=4, count=48, sky=0.0):
     """Objects share one direction. Each scene has an offset of its own, far larger than that direction."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % classes
@@ -17,6 +17,7 @@ def scenes_of_features(seed, place, classes=4, count=48):
     objects = 3 * basis[0] + 1.5 * basis[2 + labels]
     offsets = 6 * torch.randn(count, 1, generator=generator) * basis[1]
     noise = 0.3 * torch.randn(count, WIDTH, SIDE, SIDE, generator=generator)
+    noise += torch.linspace(-sky, sky, SIDE)[:, None] * basis[-1, :, None, None]
     return masks[:, None] * objects[..., None, None] + offsets[..., None, None] + noise, masks.bool(), labels
 
 
@@ -38,6 +39,14 @@ def test_the_gate_opens_on_the_object_wherever_it_lies(seed, place):
     assert scores[masks].quantile(0.02) > scores[~masks].quantile(0.98)
     assert (scores.mean().item(), scores.std().item()) == pytest.approx((0, 1), abs=1e-3)
     torch.testing.assert_close(gate(features), features * torch.sigmoid(3 * scores - 1)[:, None])
+
+
+def test_among_mixed_kinds_the_largest_component_need_not_be_the_object():
+    features, masks, labels = scenes_of_features(0, (slice(3, 9), slice(3, 9)), sky=3)  # twice its variance
+    gate = Gate(WIDTH)
+    gate.fit(features, labels)
+    scores = gate.scores(features)
+    assert scores[masks].quantile(0.1) > scores[~masks].quantile(0.9)
 
 
 def test_images_that_are_all_alike_give_a_finite_gate():

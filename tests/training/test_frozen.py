@@ -11,16 +11,17 @@ from ccl.config import LossConfig
 from ccl.objectives import training_loss
 from ccl.training import stored_features
 from ccl.training.bank import Bank
-from tests.support import GATED, losses, same_weights, train
+from tests.support import GATED, flags, losses, same_weights, train
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "settings",
     [{}, {"model.extractor": "conv"}, {"model.counterfactual": False}],
     ids=["gate", "conv", "baseline"],
 )
 def test_stored_features_give_the_losses_of_computed_ones(scenes, tmp_path, monkeypatch, settings):
-    settings = GATED | {"eval.map_source": "backbone"} | settings
+    settings = GATED | {"eval.map_source": "backbone", "train.precision": "fp32"} | settings
     train(scenes, tmp_path / "stored", settings)
     monkeypatch.setattr(stored_features, "MOST_BYTES", 0)
     train(scenes, tmp_path / "computed", settings)
@@ -32,6 +33,17 @@ def test_stored_features_give_the_losses_of_computed_ones(scenes, tmp_path, monk
     assert not list(tmp_path.glob("*/checkpoints/features*"))
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_backbone_with_layers_that_no_loss_reaches_saves_and_resumes(scenes, tmp_path, stage):
+    settings = {"model.backbone": "test_convnext", "model.counterfactual": False, "train.zero_stage": stage}
+    assert [train(scenes, tmp_path, settings | {"train.max_steps": n})["steps"] for n in (1, 2)] == [1, 2]
+
+
+def test_nothing_to_train_is_refused(command, scenes, tmp_path):
+    arguments = flags(scenes, tmp_path, GATED | {"train.classifier_lr_scale": 0})
+    assert command("train", *arguments).refused("nothing to train")
+
+
 def test_a_frozen_backbone_stays_as_it_was(scenes, trained, tmp_path):
     train(scenes, tmp_path, {"model.frozen": True, "model.weights": str(trained)})
     before, after = (load_file(run / "model.safetensors") for run in (trained, tmp_path))
@@ -41,6 +53,7 @@ def test_a_frozen_backbone_stays_as_it_was(scenes, trained, tmp_path):
     }
 
 
+@pytest.mark.cpu
 def test_a_run_with_a_gate_and_a_bank_resumes_bit_for_bit(scenes, tmp_path):
     train(scenes, tmp_path / "whole", GATED)
     train(scenes, tmp_path / "parts", GATED | {"train.max_steps": 3})
@@ -52,6 +65,10 @@ def test_a_transformer_runs_at_another_size_and_exports(command, scenes, tmp_pat
     train(
         scenes, tmp_path / "run", GATED | {"train.max_steps": 1, "model.image_size": 64, "eval.guide": "self"}
     )
+    train(
+        scenes, tmp_path / "smaller", GATED | {"model.weights": str(tmp_path / "run"), "train.max_steps": 1}
+    )
+    assert ccl.load(tmp_path / "run", combination="linear").model.threshold.source == "validation"
     flags = "--model", tmp_path / "run", "--data", scenes, "--out", tmp_path / "out"
     assert command("evaluate", *flags, "--model.image_size", 96, "--adapt", "ccl").results["images"] == 20
     assert command("evaluate", *flags, "--eval.map_source", "layer_cam").refused("convolutional")

@@ -7,7 +7,7 @@ import pytest
 from ccl.recipes import load_recipe, recipe_names
 from ccl_tune.plan import prepare_validation
 from ccl_tune.space import Range, needs_training, read_space
-from tests.support import flags, free_port
+from tests.support import GATED, flags, free_port
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,8 @@ from tests.support import flags, free_port
         ({"delta": "{min: 0, max: 1}"}, "--delta takes a list"),
         ({"beta": "[0.1]", "adapt": "tent"}, "--beta has no effect with --adapt tent"),
         ({"model.counterfactual": "false"}, "pass --adapt tent or none"),
+        (GATED, "pass --objective top1_cls"),
+        (GATED | {"adapt": "tent", "alpha": "[0.1]"}, "this model has none"),
         ({"ranks": 5}, "5 rank(s) cannot share a batch of 12"),
         ({"ranks": 0}, "--ranks: expected a whole number"),
         ({"ranks": 2, "gpus_per_rank": 0.5}, "cannot share a GPU"),

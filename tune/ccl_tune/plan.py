@@ -12,6 +12,7 @@ from ccl.console import say
 from ccl.data.index import load_index
 from ccl.data.splits import assign_roles, require_whole
 from ccl.errors import UserError
+from ccl.evaluation.adaptation import check_settings
 from ccl.recipes import flatten, override
 from ccl.training.schedule import global_batch
 from ccl_tune.space import (
@@ -96,13 +97,24 @@ class Plan:
 
     def check(self, ranks: int) -> None:
         """Refuse settings that fit singly but not together."""
-        for settings in itertools.islice(corners(self.space), MOST_CHECKED):
-            config = override(self.config, settings)
+        configs = [
+            override(self.config, point) for point in itertools.islice(corners(self.space), MOST_CHECKED)
+        ]
+        for config in configs:
             global_batch(config.train, ranks)
-            if self.adapt == "ccl" and isinstance(config, Config) and not config.model.counterfactual:
-                raise UserError(
-                    "--adapt ccl needs model.counterfactual to be true: pass --adapt tent or none"
-                )
+        networks = {
+            (config.model, config.eval.map_source, config.eval.guide): config
+            for config in configs
+            if isinstance(config, Config)
+        }
+        for config in networks.values():
+            check_settings(config, self.adapt)
+        only_gates = {source for _, source, _ in networks} == {"gate"}
+        if only_gates and self.objective != "top1_cls" and all(map(_spares_the_gate, self.space)):
+            raise UserError(
+                f"--objective {self.objective}: these settings change the classifier, and the gate's heatmap does not "
+                "depend on it: pass --objective top1_cls, or a --recipe of the paper's method"
+            )
 
     def warn_if_one_batch(self) -> None:
         """Adaptation predicts a batch before it learns from it, so in a single batch its loss changes nothing."""
@@ -114,6 +126,10 @@ class Plan:
                 f"Warning: the {self.images.validation} validation images fit in one adaptation batch, so the "
                 "adaptation's settings cannot change a score: lower --adapt.batch_size."
             )
+
+
+def _spares_the_gate(setting: str) -> bool:
+    return setting.startswith(("loss.", "adapt.", "train.", "loader.", "eval.combination"))
 
 
 def prepare_validation(config: Config, data: Path, objective: str) -> tuple[Config, Images]:
