@@ -114,8 +114,7 @@ def _output_names(inputs: Sequence[Path], out: Path) -> dict[str, str]:
 
 
 def _overlay(location: Location) -> Image.Image:
-    photo = open_upright(Path(str(location.file)))
-    photo.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE))
+    photo = drawing.shrunk(open_upright(Path(str(location.file))), OVERLAY_SIDE)
     box = np.array(location.box) * np.tile(np.divide(photo.size, location.size), 2) - (0, 0, 1, 1)
     return drawing.with_boxes(drawing.with_heatmap(photo, location.scores), [box], drawing.PREDICTED)
 

@@ -11,6 +11,7 @@ from ccl.albums.scoring import Scored
 from ccl.data.images import BadImageError, opened, read_bytes, upright
 from ccl.files import json_lines, write_text
 from ccl.recipes import flatten
+from ccl.report.overlays import shrunk
 from ccl.report.page import Rows, data_url, jpeg_url, render, series
 from ccl.report.plots import line_chart
 from ccl.results import METRICS, metric_rows
@@ -95,6 +96,5 @@ def _picture(album: Album, photo: str, side: int) -> str | None:
     ):  # stored features have none
         image.draft(None, (side, side))
         picture = upright(image)
-        picture.thumbnail((side, side))
-        return jpeg_url(picture)
+        return jpeg_url(shrunk(picture, side))
     return None

@@ -10,6 +10,13 @@ PREDICTED, TRUE = "#00e676", "#ffffff"
 GAP = 4  # pixels between the tiles of a sheet
 
 
+def shrunk(photo: Image.Image, side: int) -> Image.Image:
+    """To at most `side` pixels a side. Pillow's `thumbnail` can leave a thin photo with no pixels."""
+    scale = min(1, side / max(photo.size))
+    width, height = (max(1, round(length * scale)) for length in photo.size)
+    return photo.resize((width, height), reducing_gap=2)
+
+
 def with_heatmap(photo: Image.Image, scores: np.ndarray) -> Image.Image:
     """`scores` run from 0 to 1, at any size."""
     grey = cv2.resize((scores.clip(0, 1) * 255).astype(np.uint8), photo.size, interpolation=cv2.INTER_LINEAR)

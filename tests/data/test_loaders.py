@@ -59,7 +59,10 @@ def test_both_loaders_give_the_same_rand_augment(split, device):
         ("brightness", lambda image: reference.adjust_brightness(image, 1.27)),
         ("color", lambda image: reference.adjust_saturation(image, 1.27)),
         ("contrast", lambda image: reference.adjust_contrast(image, 1.27)),
-        ("sharpness", lambda image: reference.adjust_sharpness(image, 1.27)),
+        (
+            "sharpness",
+            lambda image: reference.adjust_sharpness(image / 255, 1.27) * 255,
+        ),  # 8 bits would truncate
         ("posterize", lambda image: reference.posterize(image, 7)),
         ("solarize", lambda image: reference.solarize(image, 179)),
         ("equalize", reference.equalize),
