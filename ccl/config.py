@@ -17,8 +17,7 @@ DEFAULT_THRESHOLD = 0.2  # the original CAM's, for data with nothing to validate
 
 # The settings that shape a heatmap. A threshold chosen under some does not carry over to others.
 HEATMAP = (
-    "eval.combination", "eval.map_source", "eval.guide", "eval.flip", "eval.threshold",
-    "model.image_size", "model.stride",
+    "eval.combination", "eval.map_source", "eval.guide", "eval.flip", "eval.threshold", "model.image_size",
 )  # fmt: skip
 
 
@@ -37,8 +36,6 @@ class ModelConfig(Section):
     """Keep the backbone as it is. With `--loader.augment none` its features are then computed once."""
     image_size: Annotated[int, Field(ge=32, le=2048)] = 224
     """Side of the network's input, in pixels."""
-    stride: int | None = None
-    """8 or 16: pixels between the map's places, reached by dilation. For the ResNets and many timm networks."""
     non_local: bool = True
     """Insert non-local blocks; false, with the plain combination, is Table VII's CAM."""
     counterfactual: bool = True
@@ -60,10 +57,6 @@ class ModelConfig(Section):
             raise ValueError("inception_v3 needs an image_size of 75 or more")
         if self.backbone == "small" and self.pretrained:
             raise ValueError("the small backbone has no pretrained weights: pass --model.pretrained false")
-        if self.stride not in (None, 8, 16):
-            raise ValueError(f"--model.stride must be 8 or 16, not {self.stride}")
-        if self.stride and self.backbone in ("vgg16", "inception_v3", "small"):
-            raise ValueError(f"--model.stride: {self.backbone} has one stride only; raise --model.image_size")
         if self.frozen and self.non_local:
             raise ValueError("a frozen backbone takes no non-local blocks: pass --model.non_local false")
         if self.gated and not self.frozen:

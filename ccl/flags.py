@@ -16,7 +16,6 @@ EVALUATION = (
     "seed",
     "eval.",
     "model.image_size",
-    "model.stride",
     "adapt.",
     "loss.backend",
     "loader.backend",

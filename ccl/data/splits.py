@@ -12,6 +12,7 @@ from ccl.results import plain
 
 TEST_SHARE = 0.1  # held out where the data has neither `val` nor `test`
 MOST_PER_CLASS = 25  # of a validation holdout
+MOST_NAMED = 5  # of the problems that do not stop training
 ALWAYS_TOLERATED = 5  # bad training images
 
 
@@ -62,8 +63,11 @@ def left_out(index: Index, train: Split, share: float) -> list[str]:
         say(plain(f"Left out {problem.file}: {problem.reason}"))
     if bad:
         say(f"{len(bad)} training image(s) left out; results.json lists them.")
-    if others := index.problem_count - len(bad):
-        say(f"The data has {others:,} problem(s) that do not stop training; `ccl check` lists them.")
+    if (others := index.problem_count - len(bad)) > MOST_NAMED:
+        say(f"The data has {others:,} problems that do not stop training; `ccl check` lists them.")
+    elif others:
+        for problem in (problem for problem in index.problems if problem not in bad):
+            say(plain(f"Going on despite {problem.file}: {problem.reason}"))
     return [problem.file for problem in bad]
 
 

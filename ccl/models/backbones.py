@@ -113,26 +113,13 @@ def _resnet(config: ModelConfig) -> Backbone:
     for layer in network.layer4[0].modules():
         if isinstance(layer, nn.Conv2d):
             layer.stride = (1, 1)
-    if config.stride == 8:
-        _dilate([*network.layer3.modules(), *network.layer4.modules()])
     width = network.fc.in_features
     blocks = {"layer2": width // 4, "layer3": width // 2, "layer4": width}
     return Backbone(_chain(_without(network, ("avgpool", "fc")), blocks, config), width, ("layer3", "layer4"))
 
 
-def _dilate(layers: Iterable[nn.Module]) -> None:
-    """Drop the one stride of 2 and spread the later filters, which gives the same map at four times the places."""
-    spread = 1
-    for layer in layers:
-        if isinstance(layer, nn.Conv2d):
-            if layer.kernel_size == (3, 3):
-                layer.dilation = layer.padding = (spread, spread)
-            spread = max(spread, layer.stride[0])
-            layer.stride = (1, 1)
-
-
 def _timm(config: ModelConfig) -> Backbone:
-    model = create_timm(config.backbone, config.image_size, config.stride, None, num_classes=0)
+    model = create_timm(config.backbone, config.image_size, None, num_classes=0)
     backbone = timm_backbone(model, config.image_size)
     if config.non_local:
         backbone.network.non_local = NonLocal(backbone.width)

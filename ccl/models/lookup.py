@@ -35,7 +35,7 @@ def _from_timm(name: str, overrides: Mapping[str, Any]) -> TrainedModel:
     }
     config = load_settings(settings | {"eval.combination": "plain"} | dict(overrides))
     size = config.model.image_size
-    classifier = create_pretrained(name, "--model", size, config.model.stride)
+    classifier = create_pretrained(name, "--model", size)
     head = classifier.eval().get_classifier()
     if not _is_linear_on_the_mean(classifier, head, size):
         raise UserError(

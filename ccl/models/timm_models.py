@@ -60,25 +60,20 @@ def hub_weights(name: str, flag: str) -> Path:
     return fetch(repository)
 
 
-def create_pretrained(name: str, flag: str, size: int, stride: int | None = None, **options: Any) -> Any:
-    return create_timm(name, size, stride, read_safetensors(hub_weights(name, flag))[0], **options)
+def create_pretrained(name: str, flag: str, size: int, **options: Any) -> Any:
+    return create_timm(name, size, read_safetensors(hub_weights(name, flag))[0], **options)
 
 
-def create_timm(
-    name: str, size: int, stride: int | None, weights: dict[str, Tensor] | None, **options: Any
-) -> Any:
+def create_timm(name: str, size: int, weights: dict[str, Tensor] | None, **options: Any) -> Any:
     """For square inputs of `size` pixels. timm fits the position embedding in `weights` to that size."""
     import timm
 
     logging.getLogger("timm").setLevel(logging.ERROR)
     if require_card(name, "--model.backbone").fixed_input_size:
         options["img_size"] = size
-    if stride:
-        options["output_stride"] = stride
     if weights:
         options |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": weights}}
     try:
         return timm.create_model(name, **options)
-    except (TypeError, AssertionError) as error:
-        flag = f"--model.stride {stride}" if stride else f"--model.image_size {size}"
-        raise UserError(f"{name} cannot be built with {flag}") from error
+    except AssertionError as error:
+        raise UserError(f"{name} cannot be built with --model.image_size {size}") from error

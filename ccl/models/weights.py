@@ -82,7 +82,7 @@ def _as_backbone(tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, T
     if config.backbone in BACKBONES:
         return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
     try:
-        model = create_timm(config.backbone, config.image_size, config.stride, tensors, num_classes=0)
+        model = create_timm(config.backbone, config.image_size, tensors, num_classes=0)
     except RuntimeError:  # other names or shapes, which the caller reports
         return {}
     # timm leaves a layer at random where the file lacks it.

@@ -110,3 +110,11 @@ def test_a_truncated_evaluation_image_or_shard_is_an_error_before_training(
     )
     assert outcome.refused(file, "truncated")
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_an_empty_class_is_named(tmp_path, capsys):
+    photos(tmp_path, *numbered("", a=2, b=2))
+    (tmp_path / "c").mkdir()
+    index = load_index(tmp_path)
+    assert left_out(index, index.splits["train"], 0.01) == [] and index.classes == ["a", "b"]
+    assert capsys.readouterr().err == "Going on despite c: empty class folder\n"

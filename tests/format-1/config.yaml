@@ -5,7 +5,6 @@ model:
   weights: null
   frozen: false
   image_size: 32
-  stride: null
   non_local: false
   counterfactual: true
   extractor: conv

@@ -9,26 +9,12 @@ from ccl.errors import UserError
 from ccl.models.heatmaps import predict
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
-@torch.no_grad()
-def test_stride_8_fills_in_the_map_of_stride_16(backbone):
-    coarse, fine = (
-        ccl.create_model(backbone, 2, False, False, non_local=False, stride=s).eval() for s in (16, 8)
-    )
-    fine.load_state_dict(coarse.state_dict())
-    images = torch.rand(1, 3, 64, 64)
-    assert fine.features(images).shape[2:] == (8, 8)
-    torch.testing.assert_close(
-        fine.features(images)[..., ::2, ::2], coarse.features(images), atol=1e-4, rtol=1e-4
-    )
-
-
 @pytest.mark.parametrize(
     ("backbone", "size", "settings", "side"),
     [
         ("test_vit", 64, {}, 4),
         ("test_convnext", 64, {}, 2),
-        ("test_resnet", 64, {"stride": 8}, 8),
+        ("test_resnet", 64, {"non_local": False}, 2),
         ("test_efficientnet", 96, {}, 3),
         ("swin_tiny_patch4_window7_224", 224, {}, 7),
     ],
@@ -49,8 +35,6 @@ def test_timm_backbones_give_a_map_and_its_gradient(backbone, size, settings, si
     [
         ("resnet19", {}, "resnet19 is no timm name"),
         ("hf-hub:someone/model", {}, "--model.backbone"),
-        ("test_vit", {"stride": 8}, "--model.stride 8"),
-        ("vgg16", {"stride": 8}, "one stride only"),
         ("resnet18", {"extractor": "gate"}, "--model.frozen true"),
         ("resnet18", {"frozen": True}, "--model.non_local false"),
     ],
