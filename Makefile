@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/ccl train --recipe demo --data runs/demo-scenes --out runs/demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

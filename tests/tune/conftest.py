@@ -4,6 +4,7 @@ import sys
 from itertools import count
 
 import pytest
+import torch
 
 from tests.support import flags, started
 
@@ -45,3 +46,12 @@ class Search:
 @pytest.fixture
 def search(scenes, tmp_path):
     return Search(scenes, tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As a trial has, so that a run by hand adds in the same order and gives the same bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
