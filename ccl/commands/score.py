@@ -1,9 +1,15 @@
 """`ccl score`: any method's saved score maps against wsolevaluation's metadata."""
 
-from collections.abc import Sequence
+import functools
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -13,11 +19,11 @@ from ccl.data.layouts import wsol
 from ccl.data.samples import Listing, Sample
 from ccl.errors import UserError
 from ccl.evaluation.scoremaps import load_scoremap
-from ccl.evaluation.scoring import FRAME, OVERLAPS, Rules, score_batch
+from ccl.evaluation.scoring import FRAME, OVERLAPS, Rules, Scores, score_batch
 from ccl.evaluation.tally import Tally
 from ccl.files import json_lines, make_result_folder
 from ccl.results import PER_IMAGE, publish
-from ccl.world import local_device
+from ccl.world import cores_per_rank, local_device
 
 BATCH = 64
 
@@ -47,19 +53,20 @@ def score(
         DEFAULT_THRESHOLD if threshold is None else threshold, step=cam_curve_interval, overlaps=overlaps
     )
     tally, device, resized = Tally(rules), local_device(), 0
+    batches = [samples[start : start + BATCH] for start in range(0, len(samples), BATCH)]
     with (
         json_lines(out and make_result_folder(out) / PER_IMAGE) as write,
+        _on_all_cores(
+            functools.partial(_score_files, scoremap_root, rules, device), batches, device
+        ) as scored,
         progress("Scoring", len(samples)) as advance,
     ):
-        for start in range(0, len(samples), BATCH):
-            batch = samples[start : start + BATCH]
-            maps, changed = zip(*(load_scoremap(scoremap_root, sample.name) for sample in batch), strict=True)
-            scores = score_batch(torch.from_numpy(np.stack(maps)).to(device), batch, Path(), rules)
+        for scores, changed in scored:
             tally.add(scores)
             for row in scores.rows:
                 write(row)
-            resized += sum(changed)
-            advance(len(batch))
+            resized += changed
+            advance(len(scores.rows))
     if resized:
         say(f"{resized} map(s) were not {FRAME} x {FRAME}, and were resized.")
 
@@ -75,6 +82,29 @@ def score(
     elif "pxap" in results:
         results["localization"] = results["pxap"]
     return publish(results, out)
+
+
+def _score_files(root: Path, rules: Rules, device: torch.device, batch: list[Sample]) -> tuple[Scores, int]:
+    """The scores, and how many of the maps had to be resized."""
+    maps, changed = zip(*(load_scoremap(root, sample.name) for sample in batch), strict=True)
+    return score_batch(torch.from_numpy(np.stack(maps)).to(device), batch, Path(), rules), sum(changed)
+
+
+@contextmanager
+def _on_all_cores(
+    work: Callable[[Any], Any], batches: list[Any], device: torch.device
+) -> Iterator[Iterator[Any]]:
+    """The results in order. Threads would queue for the interpreter; forked processes need not import again."""
+    workers = min(cores_per_rank(), len(batches))
+    if workers == 1 or device.type == "cuda" or sys.platform != "linux":
+        yield map(work, batches)
+        return
+    cv2.setNumThreads(1)  # its pool's threads would not survive the fork
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), torch.set_num_threads, (1,))
+    try:
+        yield pool.map(work, batches)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _samples(metadata_root: Path, mask_root: Path, dataset_name: str | None, split: str) -> list[Sample]:

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from benchmarks.score import write_maps
 from tests.data.builders import write_layout
 
 
@@ -118,3 +119,15 @@ def test_known_answer_of_a_centred_gaussian(command, real_data, tmp_path):
         tmp_path / "out",
     ).results
     assert results["pxap"] == results["localization"] == pytest.approx(72.7119, abs=0.001)
+
+
+def test_several_processes_give_one_processes_results_and_errors(command, tmp_path, monkeypatch):
+    maps = write_maps(tmp_path / "maps", 9)
+    flags = "score", "--scoremap_root", maps, "--metadata_root", maps, "--out"
+    alone = command(*flags, tmp_path / "alone").results
+    monkeypatch.setattr("ccl.commands.score.BATCH", 2)
+    monkeypatch.setattr("ccl.commands.score.cores_per_rank", lambda: 3)
+    assert command(*flags, tmp_path / "shared").results == alone
+    assert len({(tmp_path / out / "per_image.jsonl").read_text() for out in ("alone", "shared")}) == 1
+    (maps / "6.jpg.npy").unlink()
+    assert command(*flags, tmp_path / "shared").refused("6.jpg.npy is missing")
