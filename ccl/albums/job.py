@@ -92,9 +92,7 @@ class _Job:
         )
         self.schedule = Schedule(config, batch, self.sampler.steps_per_epoch, config.decay)
         self.checkpoints = Checkpoints(out / "checkpoints", config.keep_checkpoints, self.world)
-        self.start, state = self.checkpoints.load()
-        if self.start > self.schedule.last:
-            raise UserError(f"--train.max_steps: {out} is already at step {self.start}")
+        self.start, state = self.checkpoints.load(self.schedule.last)
         self.best = Best.from_state(state or {})
         micro_batch, fp16 = (
             batch // (self.world.size * config.accumulation),

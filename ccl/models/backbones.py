@@ -32,8 +32,14 @@ class Backbone(NamedTuple):
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
-    builders = {"vgg16": _vgg16, "inception_v3": _inception_v3, "resnet50": _resnet, "resnet18": _resnet}
-    return (builders | {"small": _small}).get(config.backbone, _timm)(config)
+    builders = {
+        "vgg16": _vgg16,
+        "inception_v3": _inception_v3,
+        "resnet50": _resnet,
+        "resnet18": _resnet,
+        "small": _small,
+    }
+    return builders.get(config.backbone, _timm)(config)
 
 
 def timm_backbone(model: Any, size: int) -> Backbone:

@@ -29,8 +29,8 @@ class Checkpoints:
 
         self.world.on_first(write)
 
-    def load(self) -> tuple[int, dict[str, Tensor] | None]:
-        """The newest whole checkpoint's step and state, or (0, None) for a new run."""
+    def load(self, last: int) -> tuple[int, dict[str, Tensor] | None]:
+        """The newest whole checkpoint's step and state, or (0, None) for a new run. It may not be past `last`."""
         loaded = []
 
         def choose() -> Path | None:
@@ -53,6 +53,8 @@ class Checkpoints:
         if path is None:
             return 0, None
         state, header = loaded[0] if loaded else load_tensors(self.folder / path.name, FORMAT)
+        if header["step"] > last:
+            raise UserError(f"--train.max_steps: {self.folder.parent} is already at step {header['step']}")
         return header["step"], state
 
 

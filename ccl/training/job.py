@@ -114,9 +114,7 @@ class _Job:
         config = model.config.train
         self.schedule = Schedule(config, batch, data.sampler.steps_per_epoch)
         self.checkpoints = Checkpoints(out / "checkpoints", config.keep_checkpoints, world)
-        self.start, state = self.checkpoints.load()
-        if self.start > self.schedule.last:
-            raise UserError(f"--train.max_steps: {out} is already at step {self.start}")
+        self.start, state = self.checkpoints.load(self.schedule.last)
         self.step = TrainingStep(model.network, model.config, self.schedule.last * batch, world)
         micro_batch = batch // (world.size * config.accumulation)
         fp16 = self.step.precision == torch.float16
